@@ -1,0 +1,161 @@
+"""A Llama model's dimensions, read from Meta's `params.json` or a Hugging Face `config.json`."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from nbhelpers.errors import CookbookError
+
+# Meta's params.json says that RoPE is scaled but not by how much. The width tells the release.
+META_ROPE_FACTOR_BY_WIDTH = {2048: 32, 3072: 32, 4096: 8, 8192: 8}
+
+
+@dataclass(frozen=True)
+class Shape:
+    dim: int
+    n_layers: int
+    n_heads: int
+    n_kv_heads: int
+    head_dim: int
+    hidden_dim: int
+    vocab_size: int
+    norm_eps: float
+    rope_theta: float
+    rope_scaling: dict[str, Any] | None = None  # in Hugging Face's terms
+
+    @property
+    def block_linears(self) -> dict[str, tuple[int, int]]:
+        """The (outputs, inputs) of each linear layer in a transformer block."""
+        queries, keys = self.n_heads * self.head_dim, self.n_kv_heads * self.head_dim
+        return {
+            "attention.wq": (queries, self.dim),
+            "attention.wk": (keys, self.dim),
+            "attention.wv": (keys, self.dim),
+            "attention.wo": (self.dim, queries),
+            "feed_forward.w1": (self.hidden_dim, self.dim),
+            "feed_forward.w3": (self.hidden_dim, self.dim),
+            "feed_forward.w2": (self.dim, self.hidden_dim),
+        }
+
+    @property
+    def input_widths(self) -> set[int]:
+        return {inputs for _, inputs in self.block_linears.values()}
+
+    @property
+    def tensor_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Every tensor of the checkpoint, under Meta's names."""
+        table, norm = (self.vocab_size, self.dim), (self.dim,)
+        block = {**self.block_linears, "attention_norm": norm, "ffn_norm": norm}
+        layers = {f"layers.{i}.{k}": v for i in range(self.n_layers) for k, v in block.items()}
+        named = {"tok_embeddings": table, **layers, "norm": norm, "output": table}
+        return {f"{name}.weight": sizes for name, sizes in named.items()}
+
+    @property
+    def embedding_weights(self) -> int:
+        return self.vocab_size * self.dim
+
+    @property
+    def linear_weights(self) -> int:
+        """The weights that each generated token reads: every block and the output layer."""
+        block = sum(math.prod(sizes) for sizes in self.block_linears.values())
+        return self.n_layers * block + self.embedding_weights
+
+    def kv_cache_bytes(self, context_length: int) -> int:
+        return 2 * self.n_layers * context_length * self.n_kv_heads * self.head_dim * 4
+
+    def upstream_params(self) -> dict[str, Any]:
+        """The `params.json` of ExecuTorch's Llama."""
+        params = {name: value for name, value in vars(self).items() if name != "rope_scaling"}
+        if self.rope_scaling:
+            params |= {"use_scaled_rope": True, "rope_scale_factor": self.rope_scaling["factor"]}
+        return params
+
+
+def from_meta_params(params: dict[str, Any]) -> Shape:
+    if foreign := {"quantization_args", "lora_args", "moe_args", "vision_chunk_size"} & {*params}:
+        raise CookbookError(
+            f"params.json has {', '.join(sorted(foreign))}, so this is not a plain text Llama. "
+            "Use the unquantized checkpoint of a text model."
+        )
+    dim, n_heads, n_layers, vocab_size = _sizes(
+        params, "params.json", "dim", "n_heads", "n_layers", "vocab_size"
+    )
+    hidden_dim = int((params.get("ffn_dim_multiplier") or 1) * (8 * dim // 3))
+    multiple = params.get("multiple_of", 256)
+    scaling = None
+    if params.get("use_scaled_rope"):
+        factor = params.get("rope_scale_factor") or META_ROPE_FACTOR_BY_WIDTH.get(dim)
+        if not factor:
+            raise CookbookError(
+                "params.json turns scaled RoPE on without saying by how much. Add "
+                '"rope_scale_factor": 32 for a Llama 3.2 model, or 8 for Llama 3.1.'
+            )
+        scaling = {
+            "rope_type": "llama3",
+            "factor": factor,
+            "low_freq_factor": 1,
+            "high_freq_factor": params.get("high_freq_factor", 4),
+            "original_max_position_embeddings": 8192,
+        }
+    return Shape(
+        dim=dim,
+        n_layers=n_layers,
+        n_heads=n_heads,
+        n_kv_heads=params.get("n_kv_heads") or n_heads,
+        head_dim=params.get("head_dim") or dim // n_heads,
+        hidden_dim=params.get("hidden_dim") or math.ceil(hidden_dim / multiple) * multiple,
+        vocab_size=vocab_size,
+        norm_eps=params.get("norm_eps", 1e-5),
+        rope_theta=float(params.get("rope_theta", 10000)),
+        rope_scaling=scaling,
+    )
+
+
+def from_hf_config(config: dict[str, Any]) -> Shape:
+    if config.get("model_type") != "llama":
+        name = (config.get("architectures") or [config.get("model_type")])[0]
+        raise CookbookError(
+            f"This model's architecture is {name}. The cookbook exports LlamaForCausalLM only: "
+            "choose Llama 3.2, SmolLM2 or a fine-tune of one."
+        )
+    plain = {"attention_bias": False, "mlp_bias": False, "rope_interleaved": False}
+    plain_llama = {**plain, "hidden_act": "silu", "quantization_config": None}
+    for name, expected in plain_llama.items():
+        if config.get(name, expected) != expected:
+            raise CookbookError(
+                f"config.json sets {name}, which the exported graph would ignore. "
+                "Use a checkpoint of the plain, unquantized Llama architecture."
+            )
+    dim, n_heads, n_layers, hidden_dim, vocab_size = _sizes(
+        config,
+        "config.json",
+        *("hidden_size", "num_attention_heads", "num_hidden_layers"),
+        *("intermediate_size", "vocab_size"),
+    )
+    rope = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
+    theta = rope.pop("rope_theta", None) or config.get("rope_theta", 10000)
+    kind = rope.get("rope_type") or rope.get("type") or "default"
+    if kind not in ("default", "llama3", "linear"):
+        raise CookbookError(
+            f"config.json scales RoPE by the {kind!r} rule. Only 'llama3' and 'linear' can be "
+            "exported: use a checkpoint with one of them, or with none."
+        )
+    return Shape(
+        dim=dim,
+        n_layers=n_layers,
+        n_heads=n_heads,
+        n_kv_heads=config.get("num_key_value_heads") or n_heads,
+        head_dim=config.get("head_dim") or dim // n_heads,
+        hidden_dim=hidden_dim,
+        vocab_size=vocab_size,
+        norm_eps=config.get("rms_norm_eps", 1e-6),
+        rope_theta=float(theta),
+        rope_scaling=None if kind == "default" else rope | {"rope_type": kind},
+    )
+
+
+def _sizes(settings: dict[str, Any], file: str, *names: str) -> list[int]:
+    for name in names:
+        if not isinstance(value := settings.get(name), int) or value <= 0:
+            raise CookbookError(f"{file} needs {name} as a positive whole number, not {value!r}.")
+    return [settings[name] for name in names]
