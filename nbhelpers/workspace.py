@@ -6,18 +6,17 @@ import os
 import re
 import shutil
 import uuid
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import datetime
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-import filelock
-
-from nbhelpers.console import report_status, shorten, size_text
+from nbhelpers.console import shorten, size_text
 from nbhelpers.errors import CookbookError
+from nbhelpers.locks import locked
 
 FORMAT = 1
 RECORD = "record.json"
@@ -70,24 +69,6 @@ def read_json(path: Path) -> Json:
             f"format {FORMAT}. Upgrade nbhelpers, or use another workspace."
         )
     return content
-
-
-@contextmanager
-def locked(path: Path, waiting_for: str) -> Iterator[None]:
-    """Hold a lock that the system frees if we die, and say so when we have to wait for it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(path)
-    try:
-        lock.acquire(timeout=2)
-    except filelock.Timeout:
-        message = f"Waiting for another run to finish with {waiting_for}."
-        print(message, flush=True)
-        report_status(message)
-        lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
 
 
 def require_disk(folder: Path, needed_bytes: float, purpose: str) -> None:

@@ -18,7 +18,7 @@ from nbhelpers.workspace import (
     tool_versions,
 )
 
-__all__ = ["Model", "Shape", "Tokenizer", "look_up", "prepare"]
+__all__ = ["Model", "Shape", "Tokenizer", "import_tokenizer", "look_up", "prepare"]
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ a whole model in 32-bit floats. The tests compare this with `transformers`.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -89,14 +89,9 @@ def run_block(
     return hidden + gated @ block["feed_forward.w2"].T
 
 
-def final_hidden(
-    shape: Shape,
-    weights: Mapping[str, Tensor],
-    tokens: Tensor,
-    edit: Callable[[Block], Block] = lambda block: block,
-) -> Tensor:
-    """The output layer's input for a batch of token rows. `edit` may alter each block first."""
+def final_hidden(shape: Shape, weights: Mapping[str, Tensor], tokens: Tensor) -> Tensor:
+    """The output layer's input, for a batch of token rows."""
     hidden = weights["tok_embeddings.weight"][tokens].float()
     for layer in range(shape.n_layers):
-        hidden = run_block(shape, edit(block_weights(weights, layer)), hidden)
+        hidden = run_block(shape, block_weights(weights, layer), hidden)
     return rms_norm(shape, hidden, weights["norm.weight"])

@@ -159,3 +159,18 @@ def _sizes(settings: dict[str, Any], file: str, *names: str) -> list[int]:
         if not isinstance(value := settings.get(name), int) or value <= 0:
             raise CookbookError(f"{file} needs {name} as a positive whole number, not {value!r}.")
     return [settings[name] for name in names]
+
+
+def _llama_3_2(dim: int, n_layers: int, n_heads: int, ffn_dim_multiplier: float) -> Shape:
+    shared = {"n_kv_heads": 8, "vocab_size": 128256, "rope_theta": 500000, "use_scaled_rope": True}
+    sizes = {"dim": dim, "n_layers": n_layers, "n_heads": n_heads}
+    return from_meta_params({**shared, **sizes, "ffn_dim_multiplier": ffn_dim_multiplier})
+
+
+# For estimates only, so that a model can be sized before its licence is accepted.
+KNOWN_SHAPES = {
+    "HuggingFaceTB/SmolLM2-135M-Instruct": Shape(576, 30, 9, 3, 64, 1536, 49152, 1e-5, 1e5),
+    "HuggingFaceTB/SmolLM2-360M-Instruct": Shape(960, 32, 15, 5, 64, 2560, 49152, 1e-5, 1e5),
+    "meta-llama/Llama-3.2-1B-Instruct": _llama_3_2(2048, 16, 32, 1.5),
+    "meta-llama/Llama-3.2-3B-Instruct": _llama_3_2(3072, 28, 24, 1.0),
+}

@@ -35,6 +35,15 @@ class Tokenizer:
         return self.artifact.folder / "tokenizer.json"
 
     @property
+    def runner_path(self) -> Path:
+        """The copy that runners get: see `spelling`."""
+        return self.artifact.folder / "runner_tokenizer.json"
+
+    @property
+    def is_byte_level(self) -> bool:
+        return self.artifact.facts["is_byte_level"]
+
+    @property
     def bos(self) -> str:
         """The text that opens every prompt; empty for a model that was trained without one."""
         return self.artifact.facts["bos"]

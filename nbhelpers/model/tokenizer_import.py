@@ -11,6 +11,7 @@ import tokenizers
 from nbhelpers import process
 from nbhelpers.console import shorten
 from nbhelpers.errors import CookbookError
+from nbhelpers.model import spelling
 from nbhelpers.model.source import HF_TOKENIZER_FILES
 from nbhelpers.model.tokenizer import Tokenizer
 from nbhelpers.textfile import read_json_object, read_text
@@ -57,15 +58,19 @@ def import_tokenizer(workspace: Workspace, path: Path) -> Tokenizer:
         wants_bos = not is_json or backend.encode("a").ids[0] == bos_id
         stored = json.loads(backend.to_str())
         stored |= {"post_processor": None, "truncation": None, "padding": None}
-        (folder / "tokenizer.json").write_text(json.dumps(stored, ensure_ascii=False), "utf-8")
+        is_byte_level = (stored["decoder"] or {}).get("type") == "ByteLevel"
+        for_runner = stored | {"decoder": spelling.DECODER} if is_byte_level else stored
+        for name, content in (("tokenizer.json", stored), ("runner_tokenizer.json", for_runner)):
+            (folder / name).write_text(json.dumps(content, ensure_ascii=False), "utf-8")
         (folder / "chat_template.jinja").write_text(template or PLAIN_TEMPLATE, "utf-8")
-        _check_runner_agrees(folder / "tokenizer.json", named.get("eos_token", ""))
+        _check_runner_agrees(folder / "runner_tokenizer.json", named.get("eos_token", ""))
         return {
             "bos": named["bos_token"] if wants_bos else "",
             "bos_id": bos_id,
             "eos_ids": eos_ids,
             "named_tokens": named,
             "has_chat_template": bool(template),
+            "is_byte_level": is_byte_level,
         }
 
     return Tokenizer(workspace.make("tokenizers", "tokenizer", inputs, build))

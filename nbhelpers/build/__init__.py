@@ -1,0 +1,157 @@
+"""Runners: build `llama_main`, or take in one that was built elsewhere."""
+
+import shutil
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+
+from nbhelpers import checks, worker
+from nbhelpers.build import binary, source, tools
+from nbhelpers.build.compile import default_jobs, run_commands
+from nbhelpers.build.options import HOOK_FILE, Plan
+from nbhelpers.checks import Check
+from nbhelpers.console import shorten
+from nbhelpers.errors import CookbookError
+from nbhelpers.export import Program
+from nbhelpers.locks import machine_lock
+from nbhelpers.run.runner import BINARY, Runner
+from nbhelpers.target import Host, Target
+from nbhelpers.workspace import Artifact, Json, Workspace, digest, file_sha256, tool_versions
+
+__all__ = ["Plan", "adopt", "build_runners", "check_runner", "check_support"]
+
+Runners = dict[str, Artifact]  # "plain", "tracing" or both
+
+
+def build_runners(
+    workspace: Workspace, platform: str, checkout: str = "", ndk: str = "", jobs: int = 0
+) -> Runners:
+    """A plain runner and a tracing one. With no `checkout`, the release is cloned if need be."""
+    if not platform.startswith(("android-", "linux-")):
+        raise CookbookError("A Vulkan runner for this computer needs Linux. Turn host_vulkan off.")
+    on_android = platform.startswith("android-")
+    found_ndk = tools.find_ndk(ndk) if on_android else None
+    plans = {name: Plan(platform, name == "tracing", found_ndk) for name in ("plain", "tracing")}
+    if not checkout and (built := _already_built(workspace, plans)):
+        return built
+    checks.require([*tools.check_tools(), *([tools.check_ndk(found_ndk)] if on_android else [])])
+    folder = Path(checkout).expanduser().resolve() if checkout else source.fetch(workspace)
+    checks.require(source.check_source(folder))
+    state = source.fingerprint(folder) if checkout else f"v{source.release()}"
+    return {name: _build(workspace, plan, folder, state, jobs) for name, plan in plans.items()}
+
+
+def adopt(workspace: Workspace, runner: str) -> Runners:
+    """Take in a `llama_main`, or a folder that holds a plain one and a tracing one."""
+    path = Path(runner).expanduser()
+    files = sorted(path.rglob(f"{BINARY}*")) if path.is_dir() else [path]
+    runners: Runners = {}
+    for file in (file for file in files if file.is_file()):
+        found = binary.inspect(file)
+        variant = "tracing" if "tracing" in found.features else "plain"
+        if variant in runners:
+            raise CookbookError(f"{runner} holds several {variant} runners. Name the one to use.")
+        inputs = {name: file_sha256(part) for name, part in _parts(file).items()}
+        label = f"{found.platform}-{variant}"
+        runners[variant] = workspace.make("runners", label, inputs, partial(_keep, file))
+    if not runners:
+        raise CookbookError(f"There is no {BINARY} in {shorten(path)}. Check the path.")
+    return runners
+
+
+def check_runner(runner: Artifact, target: Target) -> list[Check]:
+    found = binary.Binary(**runner.facts["binary"])
+    return binary.check_binary(found, target.platform, page_bytes=target.page_bytes)
+
+
+def check_support(workspace: Workspace, runner: Runner, programs: list[Program]) -> list[Check]:
+    """Does the runner have each program's back end, and a kernel for what was not delegated?"""
+    if runner.artifact:
+        backends, content = runner.backends, (runner.artifact.folder / BINARY).read_bytes()
+    else:
+        inputs = {"tools": tool_versions("executorch"), "platform": Host.platform}
+        function = "nbhelpers.run.engine:capabilities"
+        facts = workspace.make(
+            "runtimes", "wheel", inputs, lambda _: worker.call(workspace, "Asking", function, {})
+        ).facts
+        backends, content = facts["backends"], "\0".join(facts["operators"]).encode()
+    results = []
+    for program in programs:
+        has = program.backend in backends
+        fix = "It needs a phone, or host_vulkan." if not runner.artifact else "Build one with it."
+        found = f"the runner has {', '.join(backends)}"
+        results.append(Check(f"{program.backend} back end", found, has, fix, needed=False))
+        needed = program.contents["cpu_operators"]
+        missing = [name for name in needed if name.encode() not in content]
+        found = f"lacks {', '.join(missing)}" if missing else f"has all {len(needed)}"
+        fix = "Build the runner with the LLM and quantized kernels."
+        # A binary's kernels are inferred from the names in it, so there the run has the last word.
+        certain = has and not runner.artifact
+        results.append(
+            Check(f"{program.backend} file's CPU kernels", found, not missing, fix, certain)
+        )
+    return results
+
+
+def _recipe(plan: Plan) -> Json:
+    """What decides the binary, with no path of this computer in it."""
+    placeholders = replace(plan, ndk=None).options(Path("BUILD"), "GLSLC")
+    options = {name: value for name, value, _ in placeholders if not Path(value).is_absolute()}
+    return {"name": plan.name, "options": options, "hook": file_sha256(HOOK_FILE)}
+
+
+def _already_built(workspace: Workspace, plans: dict[str, Plan]) -> Runners | None:
+    """Runners of this release, which serve a student who has neither the source nor an NDK."""
+    found = {
+        name: artifact
+        for name, plan in plans.items()
+        for artifact in workspace.artifacts("runners")
+        if (inputs := artifact.record["inputs"]).get("recipe") == _recipe(plan)
+        and inputs["source"] == f"v{source.release()}"
+        and (plan.ndk is None or inputs["ndk"] == list(tools.ndk_revision(plan.ndk)))
+    }
+    return found if len(found) == len(plans) else None
+
+
+def _build(workspace: Workspace, plan: Plan, checkout: Path, state: str, jobs: int) -> Artifact:
+    revision = list(tools.ndk_revision(plan.ndk)) if plan.ndk else None
+    # Outside the artifact, so that an interrupted build goes on. CMake's cache holds these paths.
+    places = digest([str(checkout), str(workspace.root), str(plan.ndk)])[:8]
+    build_folder = workspace.root / "build" / f"{plan.name}-{places}"
+
+    def build(folder: Path) -> Json:
+        glslc = tools.which("glslc") or "glslc"
+        commands = plan.commands(checkout, build_folder, glslc, jobs or default_jobs())
+        env = {"CMAKE_BUILD_PARALLEL_LEVEL": str(jobs or default_jobs())}
+        # flatcc writes into the source tree, so a checkout takes one build at a time.
+        with machine_lock(f"checkout-{digest(str(checkout))[:8]}"), Host.busy():
+            run_commands(plan.name, commands, workspace.new_log(f"build-{plan.name}"), env)
+        facts = _keep(build_folder / "examples/models/llama" / BINARY, folder)
+        found = binary.Binary(**facts["binary"])
+        wanted = {"vulkan", "xnnpack", "logging", *(["tracing"] if plan.tracing else [])}
+        lacks = ", ".join(sorted(wanted - set(found.features)))
+        fix = f"Delete {shorten(build_folder)} and build again."
+        whole = Check("the new runner", f"lacks {lacks}", not lacks, fix)
+        checks.require([*binary.check_binary(found, plan.platform), whole])
+        return facts
+
+    inputs = {"recipe": _recipe(plan), "source": state, "ndk": revision}
+    return workspace.make("runners", plan.name, inputs, build)
+
+
+def _parts(llama_main: Path) -> dict[str, Path]:
+    """The binary, and the libraries of its own build that it needs."""
+    parts = {BINARY: llama_main}
+    for name in binary.inspect(llama_main).libraries:
+        for folder in (llama_main.parent, llama_main.parent / "runner"):
+            if (folder / name).is_file():
+                parts.setdefault(name, folder / name)
+    return parts
+
+
+def _keep(llama_main: Path, folder: Path) -> Json:
+    for name, part in _parts(llama_main).items():
+        shutil.copyfile(part, folder / name)
+        (folder / name).chmod(0o755)
+    found = binary.inspect(llama_main)
+    return {"binary": asdict(found), "backends": found.backends}

@@ -1,0 +1,63 @@
+"""Calibration text that needs no data set: the float model writes it."""
+
+from collections.abc import Callable, Mapping
+
+import torch
+from torch import Tensor
+
+from nbhelpers.model import Shape, Tokenizer, reference
+
+# Half of the rows answer a request and half continue a document, so both uses are calibrated.
+REQUESTS = (
+    "Explain how {} works.",
+    "Write a short story about {}.",
+    "Give me five facts about {}.",
+    "Write a Python function that models {}.",
+    "Set a maths problem about {}, and solve it.",
+    "Réponds en français : que sais-tu sur {} ?",
+)
+TOPICS = ("the weather", "a bank", "music", "a volcano", "football", "the internet", "cooking")
+OPENINGS = (
+    *("The", "In", "A", "When", "After", "This", "It", "We", "She", "He", "On", "During"),
+    *("Chapter 1\n", "Abstract\n", "History\n", '"', "# ", "def", "Dear", "Q:", "1.", "Der", "El"),
+)
+RESIDENT_FLOAT_BYTES = 6e9  # a larger model is converted to floats block by block, at each step
+
+
+def sample_rows(
+    shape: Shape,
+    weights: Mapping[str, Tensor],
+    tokenizer: Tokenizer,
+    rows: int,
+    length: int,
+    on_step: Callable[[], object],
+) -> Tensor:
+    """`rows` rows of `length` tokens, the same on every run."""
+    prompts = [tokenizer.encode(_prompt(tokenizer, row))[:length] for row in range(rows)]
+    tokens = torch.tensor([prompt + [-1] * (length - len(prompt)) for prompt in prompts])
+    resident = shape.linear_weights * 4 < RESIDENT_FLOAT_BYTES
+    blocks = [reference.block_weights(weights, i) for i in range(shape.n_layers) if resident]
+    output = weights["output.weight"].float()
+    cache = torch.zeros(shape.n_layers, 2, rows, shape.n_kv_heads, length, shape.head_dim)
+    generator = torch.Generator().manual_seed(0)
+    for position in range(length - 1):
+        hidden = weights["tok_embeddings.weight"][tokens[:, position, None]].float()
+        for layer in range(shape.n_layers):
+            block = blocks[layer] if resident else reference.block_weights(weights, layer)
+            hidden = reference.run_block(shape, block, hidden, cache[layer], position)
+        logits = reference.rms_norm(shape, hidden[:, 0], weights["norm.weight"]) @ output.T
+        cumulative = logits.softmax(-1).cumsum(-1)
+        draws = torch.rand(rows, 1, generator=generator) * cumulative[:, -1:]
+        drawn = torch.searchsorted(cumulative, draws)[:, 0]
+        given = tokens[:, position + 1]
+        tokens[:, position + 1] = torch.where(given < 0, drawn, given)
+        on_step()
+    return tokens
+
+
+def _prompt(tokenizer: Tokenizer, row: int) -> str:
+    turn, is_request = divmod(row, 2)
+    if is_request:
+        request = REQUESTS[turn % len(REQUESTS)].format(TOPICS[turn % len(TOPICS)])
+        return tokenizer.chat_prompt(request)
+    return tokenizer.plain_prompt(OPENINGS[turn % len(OPENINGS)])

@@ -1,0 +1,225 @@
+"""The `nbhelpers` command. Each subcommand imports what it needs, so that `--help` is instant."""
+
+import argparse
+import json
+import signal
+import sys
+import textwrap
+from argparse import Namespace
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from nbhelpers.console import shorten, size_text
+from nbhelpers.errors import CookbookError
+from nbhelpers.textfile import read_text
+from nbhelpers.workspace import Workspace, read_json, write_atomically
+
+MAX_LOG_BYTES = 50_000_000
+
+
+def run(arguments: Namespace) -> int:
+    """Run the notebooks 01 to 05, or those named with --only."""
+    from nbhelpers import parameters, pipeline, report
+
+    given = {n: v for path in arguments.file for n, v in parameters.read_yaml(path).items()}
+    given |= dict(arguments.parameter)
+    flags = {name: getattr(arguments, name) for name in ("model", "target", "recipe", "workspace")}
+    given |= {name: value for name, value in flags.items() if value is not None}
+    folder = parameters.filled_text("workspace", given.pop("workspace", "workspace"))
+    only = [step.strip() for steps in arguments.only for step in steps.split(",")]
+    executed = pipeline.run(folder, given, only)
+    root = Workspace(folder).root
+    if not only or "deploy" in only:
+        print(f"\n{report.headline(read_json(root / 'summary.json'))}")
+    print(f"Report: {shorten(root / 'report.html')}\nExecuted notebooks: {shorten(executed)}")
+    return 0
+
+
+def doctor(arguments: Namespace) -> int:
+    """Show what this computer and the phones have and lack, with the fix for each."""
+    from nbhelpers.doctor import examine
+
+    checks = examine(Path.cwd(), start_adb=True)
+    for row in (check.row for check in checks):
+        print("{state:9} {check:16} {found}".format_map(row))
+        if row["fix"]:
+            print(textwrap.indent(textwrap.fill(row["fix"], 72), " " * 27))
+    return int(any(check.needed and not check.ok for check in checks))
+
+
+def explain(arguments: Namespace) -> int:
+    """Read a runner's log: metrics, the cause of a failure, and which lines are harmless."""
+    from nbhelpers.run import runlog
+
+    # A runner's stdout is not always valid UTF-8.
+    texts = [read_text(path, limit_bytes=MAX_LOG_BYTES, errors="replace") for path in arguments.log]
+    if any("\0" in text[:200] for text in texts):
+        raise CookbookError("That log is not UTF-8 text (PowerShell's > writes UTF-16). Resave it.")
+    reading = runlog.read("\n".join(texts))
+    if arguments.json:
+        print(json.dumps(reading.as_json(), indent=1))
+        return int(bool(reading.failure))
+    for name, value in reading.metrics.items() if any(reading.metrics.values()) else ():
+        print(f"{name:28} {'unknown' if value is None else round(value, 3)}")
+    for finding in reading.findings:
+        print(f"{finding.severity}: {finding.message} {finding.remedy}".rstrip())
+        if finding.line:
+            print(f"    | {finding.line[:160]}")
+    if not reading.failure:
+        print(
+            "The run finished. A log cannot show whether the text is right: 04_deploy checks that."
+        )
+    return int(bool(reading.failure))
+
+
+def sweep(arguments: Namespace) -> int:
+    """Benchmark every combination in a grid of parameters."""
+    from nbhelpers.sweep import sweep
+
+    failed = sweep(arguments.grid, arguments.workspace, arguments.scheduler, arguments.again)
+    print(f"{failed} cells failed. `nbhelpers results` shows the table.")
+    return int(bool(failed))
+
+
+def results(arguments: Namespace) -> int:
+    """Show the leaderboard, after merging other people's results into this workspace's."""
+    from nbhelpers.compare import results, statistics
+
+    path = results.path_in(Workspace(arguments.workspace))
+    added = results.merge(arguments.merge, path)
+    if arguments.merge:
+        print(f"Merged {added} new samples.", file=sys.stderr)
+    samples = results.load(path)
+    if arguments.csv:
+        write_atomically(arguments.csv, "\ufeff" + results.to_csv(samples))  # Excel needs the BOM
+    table = results.to_markdown(statistics.leaderboard(statistics.summarize(samples)))
+    if arguments.markdown:
+        write_atomically(arguments.markdown, table)
+    print(table, end="")
+    return 0
+
+
+def serve(arguments: Namespace) -> int:
+    """Serve the exported model over the OpenAI API."""
+    from nbhelpers.notes import Notes
+    from nbhelpers.serve import server
+
+    with server.listen(arguments.host, arguments.port) as listener:
+        notes = Notes(Workspace(arguments.workspace), arguments.run_id)
+        deployment, *_ = notes.deployments(
+            arguments.target, arguments.backend, cpu_threads=arguments.cpu_threads
+        )
+        server.serve(deployment, listener, arguments.queue)
+    return 0
+
+
+def init(arguments: Namespace) -> int:
+    """Copy the notebooks into a folder."""
+    from nbhelpers.pipeline import copy_notebooks
+
+    copy_notebooks(arguments.folder)
+    print(f"The notebooks are in {arguments.folder}. Run `jupyter lab` there, and open 01_setup.")
+    return 0
+
+
+def report(arguments: Namespace) -> int:
+    """Write report.html and summary.json for notebooks that were run by hand."""
+    from nbhelpers.notes import Notes
+    from nbhelpers.report import write
+
+    workspace = Workspace(arguments.workspace)
+    if not (notes := Notes(workspace).all()):
+        raise CookbookError(f"No notebook has run in {arguments.workspace}. Start with 01_setup.")
+    write(workspace, notes)
+    print(shorten(workspace.root / "report.html"))
+    return 0
+
+
+def clean(arguments: Namespace) -> int:
+    """Delete the cookbook's folder from a phone."""
+    from nbhelpers.target.phone import Phone
+
+    phone = Phone(arguments.target)
+    stored = phone.stored_bytes()
+    phone.clean()
+    print(f"Freed {size_text(stored)}.")
+    return 0
+
+
+def pack(arguments: Namespace) -> int:
+    """Pack a workspace's models, exports and runners into one file."""
+    from nbhelpers.pack import pack
+
+    pack(Workspace(arguments.workspace), arguments.pack)
+    return 0
+
+
+def unpack(arguments: Namespace) -> int:
+    """Verify a pack and add it to a workspace."""
+    from nbhelpers.pack import unpack
+
+    unpack(arguments.pack, Workspace(arguments.workspace))
+    print(f"Verified, and unpacked into {arguments.workspace}.")
+    return 0
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="nbhelpers", description="Llama on a phone's GPU.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def command(
+        action: Callable[[Namespace], int], workspace: bool = True
+    ) -> Callable[..., object]:
+        sub = commands.add_parser(action.__name__, help=action.__doc__, description=action.__doc__)
+        sub.set_defaults(action=action)
+        if workspace:
+            sub.add_argument("--workspace", default="workspace", metavar="DIR")
+        return sub.add_argument
+
+    add = command(run, workspace=False)
+    add("--model", metavar="HUB_ID_OR_FOLDER")
+    add("--target", metavar="host|SERIAL", help="`phone` is the only phone connected")
+    add("--recipe", metavar="NAME", help="calibrated, lean or tutorial")
+    add("--workspace", metavar="DIR", help="default: workspace")
+    add("--only", action="append", default=[], metavar="STEP", help="such as export; repeatable")
+    add("-p", dest="parameter", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"))
+    add("-f", dest="file", action="append", default=[], metavar="FILE.yaml", help="parameters")
+    command(doctor, workspace=False)
+    add = command(explain, workspace=False)
+    add("log", nargs="+", metavar="LOG", help="one run's output, in one file or two")
+    add("--json", action="store_true")
+    add = command(sweep)
+    add("grid", metavar="GRID.yaml")
+    add("--scheduler", default="", metavar="ADDRESS", help="of Dask; default: this computer")
+    add("--again", action="store_true", help="measure finished cells once more")
+    add = command(results)
+    add("--merge", nargs="+", type=Path, default=[], metavar="FILE_OR_WORKSPACE")
+    add("--csv", type=Path, metavar="FILE", help="write every raw sample")
+    add("--markdown", type=Path, metavar="FILE", help="write the leaderboard")
+    add = command(serve)
+    add("--port", type=int, default=8000, metavar="N")
+    add("--host", default="127.0.0.1", help="any other than loopback needs NBHELPERS_API_KEY")
+    add("--target", default="", metavar="host|SERIAL", help="default: the last run's")
+    add("--backend", default="", choices=["vulkan", "xnnpack"])
+    add("--cpu-threads", type=int, default=0, metavar="N")
+    add("--queue", type=int, default=16, metavar="N", help="requests that may wait; default: 16")
+    add("--run-id", default="", help="serve the export of one folder under runs/")
+    command(init, workspace=False)("folder", type=Path, metavar="DIR")
+    command(report)
+    command(clean, workspace=False)("--target", default="phone", metavar="SERIAL")
+    command(pack)("pack", type=Path, metavar="FILE.zip")
+    command(unpack)("pack", type=Path, metavar="FILE.zip")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = build_parser().parse_args(argv)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as on Ctrl-C
+    try:
+        return arguments.action(arguments)
+    except (CookbookError, OSError) as error:
+        print(f"nbhelpers: {error}", file=sys.stderr)
+        return 2 if arguments.action is explain else 1  # explain's 1 is a verdict on the log
+    except KeyboardInterrupt:
+        print("nbhelpers: interrupted. Finished work is kept.", file=sys.stderr)
+        return 130

@@ -1,0 +1,1 @@
+"""Benchmarks, their stored samples, and statistics over them."""

@@ -1,0 +1,153 @@
+"""Measure speed: exact lengths, a warm-up, interleaved repeats, and an eye on the temperature."""
+
+import random
+import time
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from nbhelpers import quality
+from nbhelpers.compare import results
+from nbhelpers.console import Progress
+from nbhelpers.errors import CookbookError
+from nbhelpers.run.check import check_answers, exact_prompt
+from nbhelpers.run.generate import Deployment
+from nbhelpers.target import Conditions, Target
+from nbhelpers.workspace import Json, tool_versions
+
+HOT_CELSIUS = 45  # taken for throttling on phones too old to report a thermal status
+POLL_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Protocol:
+    prompt_lengths: Sequence[int] = (128,)
+    generation_length: int = 64
+    repeats: int = 5
+    cool_celsius: float = 35
+    settle_seconds: float = 120
+
+
+def is_throttled(conditions: Conditions) -> bool:
+    if conditions.thermal_status is not None:
+        return conditions.thermal_status > 0
+    return (conditions.temperature_c or 0) >= HOT_CELSIUS
+
+
+def settle(target: Target, cool_celsius: float, limit_seconds: float) -> tuple[Conditions, Json]:
+    """Wait until the target is cool, or for the time limit."""
+    start = time.monotonic()
+    while True:
+        now, waited = target.conditions(), time.monotonic() - start
+        cool = (now.temperature_c or 0) <= cool_celsius and not is_throttled(now)
+        if cool or waited >= limit_seconds:
+            return now, {"settled": cool, "waited_seconds": round(waited, 1)}
+        time.sleep(min(POLL_SECONDS, limit_seconds - waited))
+
+
+def origin_of(deployment: Deployment, participant: str) -> Json:
+    program, device = deployment.program, deployment.target.describe()
+    options = program.artifact.facts.get("options", {})
+    settings = ("quantization", "group_size", "context_length", "prefill_chunk")
+    return {
+        "participant": participant,
+        **deployment.origin,
+        "device": device["chip"] if deployment.target.name == "host" else device["model"],
+        "chip": device["chip"],
+        **{name: options.get(name) for name in settings},
+        "program_sha256": program.sha256,
+        "program_bytes": program.bytes,
+        "weight_bytes": program.contents["bytes"]["linear layers"],
+        "cpu_threads": deployment.cpu_threads,
+        **{f"{name}_version": v for name, v in tool_versions("nbhelpers", "executorch").items()},
+    }
+
+
+def schedule(configurations: Sequence[Any], repeats: int) -> list[tuple[int, Any]]:
+    """Rounds in which each configuration runs once, shuffled so that none always runs hottest."""
+    shuffler = random.Random(0)
+    rounds = (shuffler.sample(configurations, len(configurations)) for _ in range(repeats))
+    return [(repeat, each) for repeat, order in enumerate(rounds) for each in order]
+
+
+def measure(
+    deployments: Sequence[Deployment],
+    protocol: Protocol,
+    measurement_id: str,
+    participant: str = "",
+) -> None:
+    """Append samples to the results. Those that `measurement_id` already has are not retaken."""
+    workspace, target = deployments[0].workspace, deployments[0].target
+    path = results.path_in(workspace)
+    configurations = [
+        _Configuration(deployment, length, protocol, participant)
+        for deployment in deployments
+        for length in protocol.prompt_lengths
+    ]
+    with workspace.lock(f"measurement-{measurement_id}"):
+        done = Counter(
+            (sample.get("program_sha256"), sample.get("prompt_length"))
+            for sample in (results.read(path) if path.exists() else [])
+            if sample.get("measurement_id") == measurement_id and not sample.get("error")
+        )
+        turns = [(n, c) for n, c in schedule(configurations, protocol.repeats) if n >= done[c.key]]
+        for deployment in deployments:
+            deployment.send()
+        # Before the lock: scoring quality and exporting a control are heavy work on the host.
+        kl = {d.program.sha256: quality.standard_kl(workspace, d.program) for d in deployments}
+        with target.exclusive():
+            for repeat, configuration in Progress(turns, desc="Measuring", unit=" runs"):
+                sample = configuration.sample()
+                extra = {"kl": kl[configuration.key[0]], "repeat": repeat}
+                results.append(
+                    path, [results.new_sample(measurement_id=measurement_id, **sample, **extra)]
+                )
+
+
+class _Configuration:
+    def __init__(self, deployment: Deployment, length: int, protocol: Protocol, who: str) -> None:
+        program = deployment.program
+        if length + protocol.generation_length > program.context_length:
+            raise CookbookError(
+                f"A prompt of {length} and {protocol.generation_length} new tokens do not fit a "
+                f"context of {program.context_length}. Shorten one, or export a longer context."
+            )
+        self.deployment, self.protocol, self.key = deployment, protocol, (program.sha256, length)
+        self.prompt = exact_prompt(program.tokenizer, length)
+        self.origin = origin_of(deployment, who) | {
+            "prompt_length": length,
+            "generation_length": protocol.generation_length,
+        }
+        self._checks: dict[bytes, str] = {}
+
+    def sample(self) -> Json:
+        deployment, protocol = self.deployment, self.protocol
+        before, waiting = settle(deployment.target, protocol.cool_celsius, protocol.settle_seconds)
+        run = deployment.generate(
+            self.prompt, max_new_tokens=protocol.generation_length, ignore_eos=True, warmup=True
+        )
+        after = deployment.target.conditions()
+        if run.metrics["generated_tokens"] != protocol.generation_length - 1:
+            raise CookbookError("The runner ignored --ignore_eos. Use one that 03_build made.")
+        if run.output not in self._checks:
+            answers = [(self.prompt, run.output)]
+            (verdict,) = check_answers(
+                deployment.workspace,
+                deployment.program,
+                answers,
+                deployment.cpu_threads,
+                quiet=True,
+            )
+            self._checks[run.output] = verdict.check
+        repeatable = len(self._checks) == 1  # greedy runs must agree with each other too
+        return {
+            **self.origin,
+            **run.metrics,
+            **asdict(before),
+            **waiting,
+            "temperature_after_c": after.temperature_c,
+            "throttled": is_throttled(before) or is_throttled(after),
+            "check": self._checks[run.output] if repeatable else "failed",
+            "text": run.text[:200],
+        }

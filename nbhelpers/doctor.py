@@ -1,0 +1,86 @@
+"""What this computer and the phones have and lack, with the fix for each."""
+
+import shutil
+import sys
+from dataclasses import replace
+from importlib import metadata
+from pathlib import Path
+
+import psutil
+from packaging.requirements import Requirement
+
+from nbhelpers.build import tools
+from nbhelpers.checks import Check
+from nbhelpers.console import size_text
+from nbhelpers.errors import CookbookError
+from nbhelpers.export import recipes
+from nbhelpers.model import Shape
+from nbhelpers.target import HOST, adb, connect
+
+MUST_MATCH = ("executorch", "torch", "transformers", "adbutils", "papermill")
+
+
+def examine(
+    folder: Path, shape: Shape | None = None, target: str = HOST, *, start_adb: bool = False
+) -> list[Check]:
+    """`shape` sizes the needs. The build tools are optional, since a runner can be handed over."""
+    build_tools = [*tools.check_tools(), tools.check_ndk(tools.find_ndk())]
+    return [
+        Check("python", sys.version.split()[0], True),
+        *_versions(),
+        *_room(folder, shape),
+        *(replace(check, needed=False) for check in build_tools),
+        *_phones(target, start_adb),
+    ]
+
+
+def _versions() -> list[Check]:
+    declared = [Requirement(line) for line in metadata.requires("nbhelpers") or []]
+    checks = []
+    for wanted in (each for each in declared if each.name in MUST_MATCH):
+        installed = next((d.version for d in metadata.distributions(name=wanted.name)), None)
+        matches = bool(installed and wanted.specifier.contains(installed, prereleases=True))
+        checks.append(
+            Check(wanted.name, installed or "missing", matches, f"pip install '{wanted}'")
+        )
+    return checks
+
+
+def _room(folder: Path, shape: Shape | None) -> list[Check]:
+    memory, disk = psutil.virtual_memory().total, shutil.disk_usage(folder).free
+    weights = shape.linear_weights + shape.embedding_weights if shape else 0
+    # The download, its converted copy, the quantized weights and two programs.
+    disk_needed = 1e8 + 7 * weights
+    memory_needed = recipes.estimate_calibration_bytes(shape) if shape else 2e9
+
+    def row(name: str, has: float, needs: float, fix: str) -> Check:
+        # Not needed outright: a workspace that was handed over has these steps done.
+        found = f"{size_text(has)}; an export needs about {size_text(needs)}"
+        return Check(name, found, has >= needs, fix, needed=False)
+
+    return [
+        row("memory", memory, memory_needed, "Choose a smaller model, or the recipe lean."),
+        row("free disk", disk, disk_needed, "Free some, or put the workspace on another disk."),
+    ]
+
+
+def _phones(target: str, start_adb: bool) -> list[Check]:
+    if target == HOST and not (start_adb or adb.server_is_running()):
+        fix = "`nbhelpers doctor` starts adb and lists them."
+        return [Check("phones", "not looked for", False, fix, needed=False)]
+    try:
+        serials = list(adb.list_phones()) if target == HOST else [target]
+    except CookbookError as error:
+        return [Check("phones", "no adb", False, str(error), needed=False)]
+    none = [Check("phones", "none", False, adb.NO_PHONE, needed=False)]
+    return [_phone(serial, needed=target != HOST) for serial in serials] or none
+
+
+def _phone(serial: str, needed: bool) -> Check:
+    try:
+        facts = connect(serial).describe()
+    except CookbookError as error:
+        return Check(f"phone {serial}", "not usable", False, str(error), needed)
+    found = "{model}, Android {android}, {abi}, {gpu}".format_map(facts)
+    fix = "ExecuTorch's runner needs a 64-bit Android 9 or newer."
+    return Check(f"phone {serial}", found, "64" in facts["abi"], fix, needed)

@@ -1,0 +1,117 @@
+"""Quantized layers that are quick to trace.
+
+An export retraces its graph some twenty times, and each time runs torchao's Python functions for
+every quantized layer. So a layer is traced as one opaque operator, and is spelled out in
+torchao's operators, which the back ends recognise, only just before partitioning.
+"""
+
+import operator
+from typing import Any
+
+import torch
+import torchao.quantization  # noqa: F401  (registers the torchao operators)
+from executorch.exir.dialects._ops import ops as exir_ops
+from executorch.exir.passes import _quant_patterns_and_replacements  # noqa: F401  (embedding_4bit)
+from torch import Tensor, nn
+from torch.fx.passes.infra.pass_base import PassBase, PassResult
+
+from nbhelpers.export.quantized import Quantized
+
+
+@torch.library.custom_op("nbhelpers::quantized_linear", mutates_args=())
+def quantized_linear(
+    inputs: Tensor, integers: Tensor, scales: Tensor, zeros: Tensor, bits: int, dynamic: bool
+) -> Tensor:
+    raise NotImplementedError("This operator only stands in while a graph is traced.")
+
+
+@quantized_linear.register_fake
+def _result_shape(inputs: Tensor, integers: Tensor, *_: Any) -> Tensor:
+    return inputs.new_empty((*inputs.shape[:-1], integers.shape[0]))
+
+
+class QuantizedLinear(nn.Module):
+    """`dynamic` also rounds each token's inputs to 8 bits at run time: the "8da" of 8da4w."""
+
+    def __init__(self, weight: Quantized, dynamic: bool) -> None:
+        super().__init__()
+        self.bits, self.dynamic = weight.bits, dynamic
+        self.integers = nn.Parameter(weight.integers, requires_grad=False)
+        self.scales = nn.Parameter(weight.scales, requires_grad=False)
+        zeros = torch.zeros_like(weight.scales, dtype=torch.int8)
+        self.zeros = nn.Parameter(zeros, requires_grad=False)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return quantized_linear(
+            inputs, self.integers, self.scales, self.zeros, self.bits, self.dynamic
+        )
+
+
+class QuantizedEmbedding(nn.Module):
+    def __init__(self, packed: Tensor, scales: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("weight", packed)
+        self.register_buffer("scales", scales.float().squeeze(-1))
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        return torch.ops.quantized_decomposed.embedding_4bit.dtype(
+            self.weight, self.scales, None, -8, 7, tokens, dtype=torch.float32
+        )
+
+
+class SpellOutQuantizedLinears(PassBase):
+    """Replace each opaque operator with the nodes that upstream's exporter has in its place."""
+
+    def __init__(self, backend: str) -> None:
+        self.backend = backend
+
+    def call(self, graph_module: torch.fx.GraphModule) -> PassResult:
+        graph = graph_module.graph
+        for node in list(graph.nodes):
+            if node.target == exir_ops.edge.nbhelpers.quantized_linear.default:
+                with graph.inserting_before(node):
+                    node.replace_all_uses_with(_spelled_out(node, self.backend))
+                graph.erase_node(node)
+        graph_module.recompile()
+        return PassResult(graph_module, True)
+
+
+def _spelled_out(node: Any, backend: str) -> torch.fx.Node:
+    def add(target: Any, value: Any, *arguments: Any) -> torch.fx.Node:
+        added = node.graph.call_function(target, arguments)
+        added.meta = {**node.meta, "val": value}
+        return added
+
+    torchao = exir_ops.edge.torchao
+    inputs, integers, scales, zeros, bits, dynamic = node.args
+    if dynamic:
+        floats = inputs.meta["val"]
+        token, int8 = [1] * (floats.dim() - 1) + [floats.shape[-1]], (torch.int8, -128, 127)
+        per_token = floats.shape[:-1]
+        values = floats.new_empty(per_token), floats.new_empty(per_token, dtype=torch.int8)
+        chosen = add(
+            torchao.choose_qparams_affine.default,
+            values,
+            *(inputs, "ASYMMETRIC", token, *int8, None, None, torch.int8),
+        )
+        how = (token, *(add(operator.getitem, values[i], chosen, i) for i in (0, 1)), *int8)
+        as_int8 = floats.new_empty(floats.shape, dtype=torch.int8)
+        inputs = add(torchao.quantize_affine.default, as_int8, inputs, *how)
+        inputs = add(
+            torchao.dequantize_affine.default, floats.new_empty(floats.shape), inputs, *how
+        )
+    stored = integers.meta["val"]
+    group, limit = [1, stored.shape[1] // scales.meta["val"].shape[1]], 2 ** (bits - 1)
+    weight = add(
+        torchao.dequantize_affine.default,
+        stored.new_empty(stored.shape, dtype=torch.float32),
+        *(integers, group, scales, zeros, torch.int8, -limit, limit - 1),
+    )
+    result, aten = node.meta["val"], exir_ops.edge.aten
+    if backend != "vulkan" or [user.target for user in node.users] != [aten.view_copy.default]:
+        return add(aten.linear.default, result, inputs, weight)
+    # Vulkan fuses the views on both sides of a linear into it, expecting the pair that flattens
+    # the batch and restores it. Without that pair it would swallow the split into heads.
+    rows = add(aten.view_copy.default, inputs.meta["val"][0], inputs, [-1, stored.shape[1]])
+    product = add(aten.linear.default, result[0], rows, weight)
+    return add(aten.view_copy.default, result, product, [1, -1, stored.shape[0]])

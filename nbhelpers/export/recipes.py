@@ -1,0 +1,177 @@
+"""Recipes, and the checks that turn one into export options that are right for a model."""
+
+import json
+import math
+from dataclasses import dataclass
+
+from nbhelpers.errors import CookbookError, unknown_name
+from nbhelpers.model.shape import Shape
+
+BACKENDS = ("vulkan", "xnnpack")
+DEFAULT_RECIPE = "calibrated"
+MAX_CONTEXT_LENGTH = 16384
+
+
+@dataclass(frozen=True)
+class Recipe:
+    rounding: str
+    group_size: int
+    embedding_group_size: int | None  # None leaves the table in 32-bit floats
+    prefill_chunk: int | None  # None takes as many tokens at once as is safe
+
+
+RECIPES = {
+    "tutorial": Recipe("nearest", 64, None, None),
+    "lean": Recipe("nearest", 64, 32, 256),
+    "calibrated": Recipe("gptq", 64, 32, 256),
+}
+
+
+@dataclass(frozen=True)
+class Mode:
+    weight_bits: int
+    rounds_inputs: bool
+    backends: tuple[str, ...]  # those with a kernel for it
+
+
+MODES = {
+    "8da4w": Mode(4, True, BACKENDS),
+    "4w": Mode(4, False, ("vulkan",)),
+    "8da8w": Mode(8, True, ("xnnpack",)),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    recipe: str
+    quantization: str
+    rounding: str
+    group_size: int  # 0 is one scale for each row
+    embedding_group_size: int | None
+    context_length: int
+    prefill_chunk: int
+
+    @property
+    def mode(self) -> Mode:
+        return MODES[self.quantization]
+
+
+def plan(
+    shape: Shape,
+    recipe: str,
+    *,
+    quantization: str = "8da4w",
+    group_size: int = 0,
+    context_length: int = 2048,
+    prefill_chunk: int = 0,
+) -> Options:
+    """The options for one model. A size of 0 takes the recipe's own."""
+    if recipe not in RECIPES:
+        raise unknown_name("recipe", recipe, RECIPES)
+    if quantization not in MODES:
+        raise unknown_name("quantization", quantization, MODES)
+    base = RECIPES[recipe]
+    if MODES[quantization].weight_bits == 4:
+        group_size = group_size or base.group_size
+        _check_group_size(shape, group_size)
+    elif group_size or base.rounding != "nearest":
+        raise CookbookError(
+            "8da8w has one scale for each row and needs no calibration. "
+            "Use it with the recipe lean or tutorial, and leave group_size at 0."
+        )
+    if not 8 <= context_length <= MAX_CONTEXT_LENGTH:
+        raise CookbookError(f"context_length must be from 8 to {MAX_CONTEXT_LENGTH}.")
+    # Vulkan's 8da4w kernel returns garbage once a prefill has more tokens than a layer has inputs.
+    longest_chunk = min(*shape.input_widths, context_length - 1)
+    if prefill_chunk and not 4 <= prefill_chunk <= longest_chunk:
+        raise CookbookError(
+            f"prefill_chunk must be from 4 to {longest_chunk} here: shorter than the context, and "
+            "no longer than the model is wide, or Vulkan's answers are silently wrong."
+        )
+    if base.embedding_group_size and shape.dim % 32:
+        raise CookbookError(f"A 4-bit embedding needs a width that 32 divides, not {shape.dim}.")
+    return Options(
+        recipe=recipe,
+        quantization=quantization,
+        rounding=base.rounding,
+        group_size=group_size,
+        embedding_group_size=base.embedding_group_size,
+        context_length=context_length,
+        prefill_chunk=prefill_chunk or min(base.prefill_chunk or longest_chunk, longest_chunk),
+    )
+
+
+def check_backends(options: Options, backends: list[str]) -> None:
+    for backend in backends:
+        if backend not in options.mode.backends:
+            raise CookbookError(
+                f"{backend} has no kernel for {options.quantization}. Set backends to "
+                f"{options.mode.backends[0]}, or quantization to 8da4w."
+            )
+
+
+def group_sizes(shape: Shape) -> list[int]:
+    common = math.gcd(*shape.input_widths)
+    return [size for size in range(32, common + 1, 32) if common % size == 0]
+
+
+def _check_group_size(shape: Shape, group_size: int) -> None:
+    if group_size not in (valid := group_sizes(shape)):
+        widths = " and ".join(map(str, sorted(shape.input_widths)))
+        raise CookbookError(
+            f"group_size {group_size} does not suit this model: it must be a multiple of 32 that "
+            f"divides {widths}, or layers are silently left unquantized. "
+            f"Valid: {', '.join(map(str, valid)) or 'none, so choose another model'}."
+        )
+
+
+def estimate_file_bytes(shape: Shape, options: Options, backend: str) -> int:
+    # XNNPACK keeps a 16-bit scale for each group; Vulkan, a 32-bit scale and a 32-bit sum.
+    per_group = 2 if backend == "xnnpack" else 8 if options.mode.rounds_inputs else 4
+    per_weight = options.mode.weight_bits / 8 + per_group / (options.group_size or shape.dim)
+    group = options.embedding_group_size
+    table = shape.embedding_weights * (0.5 + 4 / group if group else 4)
+    rope = options.context_length * shape.head_dim * (8 if backend == "xnnpack" else 4)
+    return round(shape.linear_weights * per_weight + table + rope)
+
+
+def estimate_run_bytes(shape: Shape, options: Options, backend: str) -> int:
+    """The least memory that a runner needs: the weights and the KV cache."""
+    cache = shape.kv_cache_bytes(options.context_length)
+    return estimate_file_bytes(shape, options, backend) + cache
+
+
+def estimate_export_bytes(shape: Shape, options: Options) -> int:
+    """One export's peak: Python and torch, a byte for each weight, and copies of the result."""
+    return round(
+        1.2e9 + 2 * shape.linear_weights + 2 * estimate_run_bytes(shape, options, "vulkan")
+    )
+
+
+def estimate_calibration_bytes(shape: Shape) -> int:
+    """The checkpoint, its float copy while it writes the calibration text, and activations."""
+    resident = min(4 * shape.linear_weights, 6e9)
+    return round(1.5e9 + 2 * shape.linear_weights + resident + 2e5 * shape.hidden_dim)
+
+
+def upstream_arguments(
+    shape: Shape, options: Options, backend: str, bos_id: int | None, eos_ids: list[int]
+) -> list[str]:
+    """The flags that give the same program with upstream's `export_llama`, rounding aside."""
+    factor = (shape.rope_scaling or {}).get("factor")
+    embedding = options.embedding_group_size
+    return [
+        *("--model", "llama3_2" if factor == 32 else "llama3_1", "-d", "fp32"),
+        *(["--vulkan"] if backend == "vulkan" else ["-X", "--xnnpack-extended-ops"]),
+        *("-qmode", options.quantization, "-G", str(options.group_size)),
+        *(["-E", f"4,{embedding}"] if embedding else []),
+        *("--max_seq_length", str(options.prefill_chunk + 1)),
+        *("--max_context_length", str(options.context_length)),
+        *("-kv", "--use_sdpa_with_kv_cache"),
+        *("--metadata", json.dumps(token_metadata(bos_id, eos_ids))),
+    ]
+
+
+def token_metadata(bos_id: int | None, eos_ids: list[int]) -> dict[str, object]:
+    bos = {} if bos_id is None else {"get_bos_id": bos_id}
+    return {"append_eos_to_prompt": 0, **bos, "get_eos_ids": eos_ids}

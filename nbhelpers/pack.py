@@ -1,0 +1,124 @@
+"""Hand a finished workspace to a class: one file, verified as it is unpacked."""
+
+import json
+import shutil
+import zipfile
+import zlib
+from pathlib import Path, PurePosixPath
+
+from nbhelpers.console import Progress, size_text
+from nbhelpers.errors import CookbookError
+from nbhelpers.notes import FOUNDATIONS, Notes
+from nbhelpers.workspace import FORMAT, RECORD, Json, Workspace, file_sha256, require_disk
+
+MANIFEST = "manifest.json"
+MAX_MANIFEST_BYTES = 50_000_000
+# Results, logs and executed notebooks stay behind: they are the teacher's own.
+KINDS = ("tokenizers", "models", "weights", "programs", "runners", "runtimes", "quality")
+
+
+def pack(workspace: Workspace, destination: Path) -> None:
+    notes = Notes(workspace)
+    notes.facts("export")
+    if destination.exists():
+        raise CookbookError(f"{destination} exists. Delete it, or choose another name.")
+    artifacts = [artifact for kind in KINDS for artifact in workspace.artifacts(kind)]
+    files = {
+        workspace.relative(artifact.folder / name): entry
+        for artifact in artifacts
+        for name, entry in artifact.record["files"].items()
+    }
+    for record in (artifact.folder / RECORD for artifact in artifacts):
+        files[workspace.relative(record)] = {
+            "bytes": record.stat().st_size,
+            "sha256": file_sha256(record),
+        }
+    # Without the exhibits, which describe the teacher's computer.
+    kept = {s: note | {"exhibits": []} for s, note in notes.all().items() if s in FOUNDATIONS}
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    require_disk(destination.parent, sum(entry["bytes"] for entry in files.values()), "The pack")
+    unfinished = destination.with_name(f".{destination.name}.partial")
+    try:
+        with zipfile.ZipFile(unfinished, "w", strict_timestamps=False) as archive:
+            archive.writestr(
+                MANIFEST, json.dumps({"format": FORMAT, "files": files, "notes": kept})
+            )
+            for name in Progress(files, desc="Packing", unit=" files"):
+                archive.write(workspace.root / name, name)
+        unfinished.rename(destination)
+    finally:
+        unfinished.unlink(missing_ok=True)
+    models = ", ".join(sorted({a.facts["name"] for a in workspace.artifacts("models")}))
+    print(f"{destination}: {size_text(destination.stat().st_size)}, with the weights of {models}.")
+
+
+def unpack(source: Path, workspace: Workspace) -> None:
+    """Verify every file first, so that a damaged pack changes nothing."""
+    staging = workspace.root / ".unpacking"
+    try:
+        archive = zipfile.ZipFile(source)
+    except (OSError, zipfile.BadZipFile) as error:
+        raise CookbookError(
+            f"{source} is missing, cut short or not a pack. Copy it again."
+        ) from error
+    with archive, workspace.lock("unpacking"):
+        shutil.rmtree(staging, ignore_errors=True)
+        try:
+            manifest = _read_manifest(archive, source)
+            files: Json = manifest["files"]
+            require_disk(
+                workspace.root, sum(entry["bytes"] for entry in files.values()), "The pack"
+            )
+            # Records last: a file that is newer than its record is hashed again at every use.
+            for name in Progress(sorted(files, key=lambda n: n.endswith(RECORD)), desc="Verifying"):
+                _extract(archive, name, files[name], staging, source)
+            _move_into_place(staging, workspace, manifest["notes"])
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+
+def _damaged(source: Path, name: str) -> CookbookError:
+    return CookbookError(
+        f"{name} is damaged in {source}. Nothing was unpacked: copy the pack again."
+    )
+
+
+def _read_manifest(archive: zipfile.ZipFile, source: Path) -> Json:
+    try:
+        with archive.open(MANIFEST) as file:
+            manifest: Json = json.loads(file.read(MAX_MANIFEST_BYTES))
+    except (KeyError, ValueError, zipfile.BadZipFile, zlib.error) as error:
+        raise _damaged(source, MANIFEST) from error
+    if manifest.get("format") != FORMAT:
+        raise CookbookError(f"{source} is from a newer release. Upgrade nbhelpers.")
+    return manifest
+
+
+def _extract(archive: zipfile.ZipFile, name: str, entry: Json, staging: Path, source: Path) -> None:
+    parts = PurePosixPath(name).parts
+    if len(parts) < 3 or parts[0] not in KINDS or ".." in parts:
+        raise CookbookError(
+            f"{source} holds {name}, which is no part of a workspace. Do not use it."
+        )
+    try:
+        if archive.getinfo(name).file_size != entry["bytes"]:
+            raise _damaged(source, name)
+        path = Path(archive.extract(name, staging))
+    except (KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise _damaged(source, name) from error
+    if file_sha256(path) != entry["sha256"]:
+        raise _damaged(source, name)
+    if parts[0] == "runners" and path.name != RECORD:
+        path.chmod(0o755)
+
+
+def _move_into_place(staging: Path, workspace: Workspace, notes: Json) -> None:
+    for folder in staging.glob("*/*"):
+        destination = workspace.root / folder.relative_to(staging)
+        with workspace.lock(f"{folder.parent.name}-{folder.name}"):
+            shutil.rmtree(destination, ignore_errors=True)
+            destination.parent.mkdir(exist_ok=True)
+            folder.rename(destination)
+    with workspace.lock("notes"):
+        for step in (step for step in FOUNDATIONS if step in notes):
+            Notes(workspace).put(step, notes[step])

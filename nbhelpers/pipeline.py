@@ -1,0 +1,170 @@
+"""Feed the notebooks to papermill, in order. The flow itself is in the notebooks."""
+
+import logging
+import os
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import nbformat
+
+from nbhelpers import parameters, report
+from nbhelpers.console import STATUS_FILE_VARIABLE, shorten
+from nbhelpers.errors import CookbookError, unknown_name
+from nbhelpers.notes import FOUNDATIONS, MAIN_JOB, STEPS, Notes, notebook_name
+from nbhelpers.step import assigned_names
+from nbhelpers.workspace import Json, Workspace, unique_name
+
+# A wheel carries the notebooks inside the package; a checkout has them beside it.
+_PACKAGE = Path(__file__).parent
+NOTEBOOKS = next(p for p in (_PACKAGE / "notebooks", _PACKAGE.parent / "notebooks") if p.is_dir())
+RESERVED = ("workspace", "run_id")
+
+
+def notebook_path(step: str) -> Path:
+    return NOTEBOOKS / f"{notebook_name(step)}.ipynb"
+
+
+def defaults(step: str) -> Json:
+    """The literals in a notebook's parameters cell."""
+    cells = nbformat.read(notebook_path(step), as_version=4).cells
+    (source,) = [cell.source for cell in cells if "parameters" in cell.metadata.get("tags", [])]
+    values: Json = {}
+    exec(source, {}, values)
+    return {name: values[name] for name in assigned_names(source) if name not in RESERVED}
+
+
+def checked(given: Mapping[str, Any]) -> Json:
+    return parameters.convert(given, {name for step in STEPS for name in defaults(step)})
+
+
+def copy_notebooks(destination: Path) -> None:
+    sources = [
+        path for path in NOTEBOOKS.rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts
+    ]
+    copies = {source: destination / source.relative_to(NOTEBOOKS) for source in sources}
+    for source, copy in copies.items():
+        if copy.exists() and copy.read_bytes() != source.read_bytes():
+            raise CookbookError(f"{copy} exists and may hold your work. Choose another folder.")
+    for source, copy in copies.items():
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, copy)
+
+
+def run(folder: str | Path, given: Mapping[str, Any], only: Sequence[str] = ()) -> Path:
+    """Run the main job, or only some steps. Returns the folder of executed notebooks."""
+    for step in only:
+        if step not in STEPS:
+            raise unknown_name("step", step, STEPS)
+    steps = [step for step in STEPS if step in (only or MAIN_JOB)]
+    values, workspace, run_id = checked(given), Workspace(folder), unique_name()
+    shared, own = Notes(workspace), Notes(workspace, run_id)
+    with workspace.lock("notes"):
+        inherited = shared.all()
+    _refuse_unused(values, steps, inherited)
+    for step, note in inherited.items():
+        if step in FOUNDATIONS or step not in steps:
+            own.put(step, note)
+    done: list[str] = []
+    failure: str | None = "The run was interrupted."
+    try:
+        for step in steps:
+            print(f"{notebook_name(step)} ...", flush=True)
+            start = time.monotonic()
+            with _status_relayed(own.folder):
+                execute(workspace, run_id, step, values)
+            done.append(step)
+            print(f"{notebook_name(step)} done in {time.monotonic() - start:.0f} s", flush=True)
+        failure = None
+    except CookbookError as error:
+        failure = str(error)
+        raise
+    finally:
+        _publish(workspace, own, inherited, [s for s in steps if s not in done], failure)
+    return own.folder
+
+
+def execute(workspace: Workspace, run_id: str, step: str, values: Mapping[str, Any]) -> None:
+    """Run one notebook with those of `values` that it takes, on the notes of `run_id`."""
+    import papermill
+    from nbclient.exceptions import DeadKernelError
+
+    executed = Notes(workspace, run_id).folder / notebook_path(step).name
+    executed.parent.mkdir(parents=True, exist_ok=True)
+    taken = {name: values[name] for name in defaults(step) if name in values}
+    logging.getLogger("papermill").setLevel(logging.CRITICAL)
+    try:
+        papermill.execute_notebook(
+            notebook_path(step),
+            executed,
+            {**taken, "workspace": shorten(workspace.root), "run_id": run_id},
+            progress_bar=False,
+            request_save_on_cell_execute=False,
+            start_timeout=300,
+            kernel_manager_class="nbhelpers.kernel.ThisPython",
+        )
+        return
+    except papermill.PapermillExecutionError as error:
+        ours = error.ename in ("CookbookError", "PhoneLost")
+        problem = error.evalue if ours else f"{error.ename}: {error.evalue}"
+    except DeadKernelError:
+        problem = "Its kernel died, most likely out of memory. Close other programs and try again."
+    raise CookbookError(f"{notebook_name(step)}: {problem}\nExecuted notebook: {shorten(executed)}")
+
+
+def _refuse_unused(values: Json, steps: list[str], notes: dict[str, Json]) -> None:
+    """A value that no step of this run takes would be ignored, unless it is already in force."""
+    for name in values.keys() - {name for step in steps for name in defaults(step)}:
+        owners = [step for step in STEPS if name in defaults(step)]
+        if not any(
+            notes.get(s, {}).get("parameters", {}).get(name) == values[name] for s in owners
+        ):
+            raise CookbookError(
+                f"{name} is a parameter of {notebook_name(owners[0])}, which is not in this run. "
+                f"Name each step with --only, as in `--only {owners[0]}`, or leave {name} out."
+            )
+
+
+def _publish(
+    workspace: Workspace,
+    own: Notes,
+    inherited: dict[str, Json],
+    unfinished: list[str],
+    failure: str | None,
+) -> None:
+    notes, shared = own.all(), Notes(workspace)
+    with workspace.lock("notes"):
+        for step, note in notes.items():
+            if step in FOUNDATIONS or note != inherited.get(step):
+                shared.put(step, note)
+        # What an earlier run left for a step that failed now is not this run's result.
+        stale = [step for step in unfinished if notes.get(step) == inherited.get(step)]
+        current = {step: note for step, note in shared.all().items() if step not in stale}
+        report.write(workspace, current, failure)
+
+
+@contextmanager
+def _status_relayed(folder: Path) -> Iterator[None]:
+    """Print what the kernel's progress bars report."""
+    folder.mkdir(parents=True, exist_ok=True)
+    path, finished = folder / "status.log", threading.Event()
+    path.write_bytes(b"")
+    os.environ[STATUS_FILE_VARIABLE] = str(path)
+
+    def relay() -> None:
+        with path.open(encoding="utf-8", errors="replace") as status:
+            while not finished.wait(0.5):
+                sys.stdout.writelines(f"  {line}" for line in status.readlines())
+                sys.stdout.flush()
+
+    threading.Thread(target=relay, daemon=True).start()
+    try:
+        yield
+    finally:
+        finished.set()
+        del os.environ[STATUS_FILE_VARIABLE]

@@ -1,0 +1,64 @@
+"""An XNNPACK program's logits, from the wheel's runtime. Only workers and runners import this."""
+
+from collections.abc import Collection, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from nbhelpers import upstream
+
+torch.set_num_threads(1)  # torch's idle threads would spin on the cores that XNNPACK needs
+
+
+def use_threads(count: int) -> None:
+    """Below 1 keeps the runtime's own choice."""
+    if count > 0:
+        upstream.runtime()._unsafe_reset_threadpool(count)
+
+
+def capabilities() -> dict[str, list[str]]:
+    runtime = upstream.runtime()
+    names = runtime._get_registered_backend_names()
+    backends = sorted(name.removesuffix("Backend").lower() for name in names)
+    return {"backends": backends, "operators": runtime._get_operator_names()}
+
+
+class Engine:
+    def __init__(self, path: str, trace: bool = False) -> None:
+        self.module = upstream.runtime()._load_for_executorch(path, enable_etdump=trace)
+        self.chunk: int = self.module.method_meta("forward").input_tensor_meta(0).sizes()[-1]
+        if not trace:
+            self.feed([0], 0)  # the first call loads the method, and is no part of a prefill
+
+    def metadata(self, method: str) -> list[int]:
+        return self.module.run_method(method, []) if method in self.module.method_names() else []
+
+    def feed(self, tokens: Sequence[int], position: int) -> Tensor:
+        """Put `tokens` in the KV cache from `position` on, and return the next token's logits."""
+        for start in range(0, len(tokens), self.chunk):
+            chunk = torch.tensor([tokens[start : start + self.chunk]])
+            (logits,) = self.module.forward([chunk, torch.tensor([position + start])])
+        return logits.reshape(-1, logits.shape[-1])[-1]
+
+    def follow(self, prompt: Sequence[int], continuation: Sequence[int]) -> Iterator[Tensor]:
+        """The logits from which each token of `continuation` had to be chosen."""
+        yield self.feed(prompt, 0)
+        for position, token in enumerate(continuation[:-1], len(prompt)):
+            yield self.feed([token], position)
+
+    def generate(
+        self, prompt: Sequence[int], limit: int, temperature: float, stop_ids: Collection[int]
+    ) -> Iterator[int]:
+        """Up to `limit` new tokens. A stop token is the last one given."""
+        logits = self.feed(prompt, 0)
+        for count in range(1, limit + 1):
+            yield (token := sample(logits, temperature))
+            if token in stop_ids or count == limit:
+                return
+            logits = self.feed([token], len(prompt) + count - 1)
+
+
+def sample(logits: Tensor, temperature: float) -> int:
+    if temperature < 1e-5:
+        return int(logits.numpy().argmax())
+    return int(torch.multinomial((logits / temperature).softmax(-1), 1))

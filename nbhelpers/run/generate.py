@@ -1,0 +1,211 @@
+"""One run of a runner on a target: send the prompt, stream the text, read the result."""
+
+import codecs
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+
+from nbhelpers.console import shorten
+from nbhelpers.errors import CookbookError
+from nbhelpers.export import Program
+from nbhelpers.model import spelling
+from nbhelpers.run import gpu, runlog
+from nbhelpers.run.runner import Runner
+from nbhelpers.target import Target, Upload
+from nbhelpers.workspace import Json, Workspace
+
+PROMPT_FILE, DUMP_FILE = "prompt.txt", "run.etdump"
+SUMMARY_MARK = b"\nPyTorchObserver {"
+
+
+@dataclass(frozen=True)
+class Settings:
+    """`llama_main`'s flags. Those left as None are not passed."""
+
+    max_new_tokens: int | None = None
+    seq_len: int | None = None
+    temperature: float = 0.0
+    cpu_threads: int | None = None
+    warmup: bool | None = None
+    ignore_eos: bool | None = None
+
+    def flags(self) -> list[str]:
+        values = {flag.name: getattr(self, flag.name) for flag in fields(self)}
+        return [f"--{name}={value + 0}" for name, value in values.items() if value is not None]
+
+
+@dataclass(frozen=True)
+class Generation:
+    origin: Json  # model, recipe, backend, target, runner
+    prompt: str
+    output: bytes  # all that was generated, with its EOS token
+    text: str  # for people: no EOS token
+    stop_reason: str  # "eos", "max_new_tokens", "seq_len" or "context_length"
+    metrics: runlog.Metrics
+    log: Path
+    vulkan_libraries: Json = field(default_factory=dict)
+
+    def summary(self) -> Json:
+        names = ("prompt", "text", "stop_reason", "metrics")
+        return {**self.origin, **{name: getattr(self, name) for name in names}}
+
+
+@dataclass(frozen=True)
+class Deployment:
+    """A program and a runner on a target."""
+
+    workspace: Workspace
+    target: Target
+    runner: Runner
+    program: Program
+    cpu_threads: int = 0  # 0 leaves the choice to the runner
+    timeout_seconds: float = 1800
+
+    @property
+    def origin(self) -> Json:
+        return {**self.program.origin, "target": self.target.name, "runner": self.runner.name}
+
+    @property
+    def label(self) -> str:
+        return "{model} · {recipe} · {backend} · {target}".format_map(self.origin)
+
+    def send(self) -> list[str]:
+        """Put on the target whatever is not there yet. Returns the command that runs it."""
+        program, tokenizer = self.program, self.program.tokenizer
+        self.runner.choose([program])
+        uploads = [
+            Upload(program.path, program.sha256),
+            Upload(tokenizer.runner_path, tokenizer.artifact.sha256(tokenizer.runner_path.name)),
+            *self.runner.uploads,
+        ]
+        memory = program.artifact.facts.get("run_bytes", program.bytes)
+        model_path, tokenizer_path, *binary = self.target.put(uploads, memory)
+        paths = [f"--model_path={model_path}", f"--tokenizer_path={tokenizer_path}"]
+        return [*self.runner.command(binary), *paths]
+
+    def generate(
+        self,
+        prompt: str,
+        *,
+        on_text: Callable[[str], None] | None = None,
+        etdump: Path | None = None,
+        watch_libraries: bool = False,
+        show: bool = False,
+        keep_log: bool = True,
+        **flags: float,
+    ) -> Generation:
+        """Run once. `flags` are the fields of `Settings`; `etdump` is where to put a trace.
+
+        `on_text` gets the text as it comes, and "" in between, so that it can raise to cancel.
+        """
+        count = self.program.count_prompt(prompt)
+        settings = Settings(**{"cpu_threads": self.cpu_threads or None, **flags})  # type: ignore[arg-type]
+        if settings.seq_len is not None and settings.seq_len <= count:
+            raise CookbookError(f"seq_len includes the prompt's {count} tokens. Make it larger.")
+        stream = _TextStream(self.program, prompt, on_text or (lambda text: None))
+        libraries: Json = {}
+
+        def on_poll(read_maps: Callable[[], str]) -> None:
+            stream.add(b"")
+            if watch_libraries and len(libraries) < 2:
+                libraries.update(gpu.vulkan_libraries(read_maps()))
+
+        with self.target.in_use():
+            argv = [*self.send(), f"--prompt_file={PROMPT_FILE}", *settings.flags()]
+            with self.target.scratch({PROMPT_FILE: prompt.encode()}) as folder:
+                result = self.target.run(
+                    argv + ([f"--etdump_path={DUMP_FILE}"] if etdump else []),
+                    folder,
+                    timeout=self.timeout_seconds,
+                    on_stdout=stream.add,
+                    on_poll=on_poll,
+                    show=show,
+                )
+                dumped = etdump and self.target.fetch(f"{folder}/{DUMP_FILE}", etdump)
+        log = self.workspace.new_log(f"run-{self.program.backend}-{self.target.name}")
+        log.write_bytes(result.stdout + b"\n" + result.stderr)
+        output, summary = stream.finish()
+        # The prompt and the answer are left out, so that they cannot pass for log lines.
+        reading = runlog.read((result.stderr + summary).decode(errors="replace"), result.exit_code)
+        if problem := reading.failure or _unseen_problem(reading, stream, count):
+            raise CookbookError(f"The run failed. {problem}\nLog: {shorten(log)}")
+        if not keep_log:
+            log.unlink()
+        if etdump:
+            require_dump(etdump if dumped else None, log)
+        reason = self._stop_reason(output, reading.metrics, settings)
+        origin, metrics = self.origin, reading.metrics
+        return Generation(origin, prompt, output, stream.text, reason, metrics, log, libraries)
+
+    def _stop_reason(self, output: bytes, metrics: runlog.Metrics, settings: Settings) -> str:
+        eos = tuple(text.encode() for text in self.program.tokenizer.eos_texts)
+        if output.endswith(eos) and not settings.ignore_eos:
+            return "eos"
+        tokens = (metrics["prompt_tokens"] or 0) + (metrics["generated_tokens"] or 0) + 1
+        if tokens >= self.program.context_length:
+            return "context_length"
+        return "max_new_tokens" if settings.max_new_tokens else "seq_len"
+
+
+def require_dump(dump: Path | None, log: Path) -> None:
+    if dump is None or dump.stat().st_size == 0:
+        raise CookbookError(
+            "The runner exited normally, but no ETDump was written. One without tracing accepts "
+            "--etdump_path and ignores it: use the tracing runner that 03_build makes.\n"
+            f"Log: {shorten(log)}"
+        )
+
+
+def _unseen_problem(reading: runlog.Reading, stream: "_TextStream", count: int) -> str | None:
+    if not stream.echoed:
+        return "The runner did not echo the prompt that was sent. Use a llama_main of 1.4 or newer."
+    if (counted := reading.metrics["prompt_tokens"]) != count:
+        return (
+            f"The runner split the prompt into {counted} tokens, not {count}, so the model read "
+            "something else. Use a runner that 03_build made."
+        )
+    return None
+
+
+class _TextStream:
+    """Picks the generated text out of stdout: the prompt, the text, then a summary line."""
+
+    def __init__(self, program: Program, prompt: str, on_text: Callable[[str], None]) -> None:
+        self._tokenizer, self._prompt, self._on_text = program.tokenizer, prompt.encode(), on_text
+        self._stdout = b""
+        self.text = ""
+
+    @property
+    def echoed(self) -> bool:
+        return self._stdout.startswith(self._prompt)
+
+    def add(self, chunk: bytes) -> None:
+        self._stdout += chunk
+        body = self._stdout[len(self._prompt) :].partition(SUMMARY_MARK)[0]
+        last_line = body[body.rfind(b"\n") :]
+        if SUMMARY_MARK.startswith(last_line):
+            body = body[: -len(last_line) or None]
+        self._emit(self._unspell(body.rstrip(b"\n")), final=False)
+
+    def finish(self) -> tuple[bytes, bytes]:
+        """The generated bytes, and the summary line."""
+        body, mark, summary = self._stdout[len(self._prompt) :].rpartition(SUMMARY_MARK)
+        if not mark:
+            return b"", b""
+        if body.endswith(tuple(f"{eos}\n".encode() for eos in self._tokenizer.eos_texts)):
+            body = body[:-1]
+        output = self._unspell(body)
+        self._emit(output, final=True)
+        return output, mark + summary
+
+    def _unspell(self, body: bytes) -> bytes:
+        if not self._tokenizer.is_byte_level:
+            return body
+        return spelling.to_bytes(codecs.utf_8_decode(body, "replace", False)[0])
+
+    def _emit(self, output: bytes, final: bool) -> None:
+        text = codecs.utf_8_decode(output, "replace", final)[0]
+        for eos in self._tokenizer.eos_texts:
+            text = text.replace(eos, "")
+        new, self.text = text[len(self.text) :], max(text, self.text, key=len)
+        self._on_text(new)

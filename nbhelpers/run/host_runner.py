@@ -1,0 +1,112 @@
+"""`llama_main` for this computer: the same flags and output, over the wheel's runtime.
+
+It runs ExecuTorch's own `TextLLMRunner`. The wheel's binding of that class cannot ignore EOS or
+trace, so those two flags take the same steps in Python instead.
+"""
+
+import argparse
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+import tokenizers
+from tokenizers.decoders import DecodeStream
+
+from nbhelpers import upstream
+from nbhelpers.run.engine import Engine, use_threads
+from nbhelpers.worker import peak_rss_mib
+
+
+def parse_flags(argv: list[str]) -> argparse.Namespace:
+    def boolean(text: str) -> bool:
+        return text.lower() in ("1", "true", "yes")
+
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    for name in ("model_path", "tokenizer_path"):
+        parser.add_argument(f"--{name}", required=True)
+    for name in ("prompt", "prompt_file", "etdump_path"):
+        parser.add_argument(f"--{name}", default="")
+    parser.add_argument("--temperature", type=float, default=0.8)
+    for name, default in {"seq_len": 128, "max_new_tokens": -1, "cpu_threads": -1}.items():
+        parser.add_argument(f"--{name}", type=int, default=default)
+    for name in ("warmup", "ignore_eos"):
+        parser.add_argument(f"--{name}", type=boolean, nargs="?", const=True, default=False)
+    return parser.parse_args(argv)
+
+
+def log(message: str) -> None:
+    print(f"[host_runner.py:0] {message}", file=sys.stderr, flush=True)
+
+
+def run_text_llm_runner(flags: argparse.Namespace, prompt: str) -> None:
+    from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
+
+    runner = TextLLMRunner(flags.model_path, flags.tokenizer_path)
+    name = "max_new_tokens" if flags.max_new_tokens > 0 else "seq_len"
+    settings = {name: getattr(flags, name), "temperature": flags.temperature}
+    if flags.warmup:
+        runner.generate(prompt, GenerationConfig(echo=False, warming=True, **settings))
+        runner.reset()
+    runner.generate(prompt, GenerationConfig(**settings))
+
+
+def run_step_by_step(flags: argparse.Namespace, prompt: str) -> None:
+    def now() -> int:
+        return time.time_ns() // 1_000_000
+
+    tokenizer = tokenizers.Tokenizer.from_file(flags.tokenizer_path)
+    stats = {"model_load_start_ms": now()}
+    engine = Engine(flags.model_path, trace=bool(flags.etdump_path))
+    stats["model_load_end_ms"] = now()
+    tokens = tokenizer.encode(prompt, add_special_tokens=False).ids
+    (context,) = engine.metadata("get_max_context_len") or engine.metadata("get_max_seq_len")
+    if len(tokens) >= context:
+        raise RuntimeError(f"num_prompt_tokens {len(tokens)} >= max_context_len {context}")
+    wanted = flags.max_new_tokens if flags.max_new_tokens > 0 else flags.seq_len - len(tokens)
+    limit = max(1, min(wanted, context - len(tokens)))
+    stop_ids = [] if flags.ignore_eos else engine.metadata("get_eos_ids")
+    if flags.warmup:
+        list(engine.generate(tokens, limit, 0, stop_ids))
+        log("Warmup run finished!")
+
+    print(prompt, end="", flush=True)
+    stream, produced = DecodeStream(skip_special_tokens=False), []
+    stats["inference_start_ms"] = now()
+    for token in engine.generate(tokens, limit, flags.temperature, stop_ids):
+        stats.setdefault("first_token_ms", now())
+        produced.append(token)
+        print(stream.step(tokenizer, token) or "", end="", flush=True)
+    stats |= {"inference_end_ms": now(), "prompt_eval_end_ms": stats["first_token_ms"]}
+    stats |= {"prompt_tokens": len(tokens), "generated_tokens": len(produced) - 1}
+    print("\n" * (1 + (produced[-1] in stop_ids)) + f"PyTorchObserver {json.dumps(stats)}")
+    log(f"RSS after finishing text generation: {peak_rss_mib():f} MiB")
+    if flags.etdump_path:
+        engine.module.write_etdump_result_to_file(flags.etdump_path)
+
+
+def main(argv: list[str]) -> int:
+    flags = parse_flags(argv)
+    try:
+        if not 0 <= flags.temperature <= 1:
+            raise RuntimeError(f"Temperature must be in [0, 1], got {flags.temperature}")
+        prompt = (
+            Path(flags.prompt_file).read_bytes().decode() if flags.prompt_file else flags.prompt
+        )
+        upstream.runtime()
+        use_threads(flags.cpu_threads)
+        stepwise = flags.ignore_eos or flags.etdump_path
+        (run_step_by_step if stepwise else run_text_llm_runner)(flags, prompt)
+    except (RuntimeError, OSError) as error:
+        log(str(error))
+        log("Failed to run llama runner")
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    code = main(sys.argv[1:])
+    sys.stdout.flush()
+    os._exit(code)  # unloading torch takes longer than a short answer

@@ -1,0 +1,53 @@
+"""Score generated text under a CPU program's logits. Runs in a worker."""
+
+from collections.abc import Iterable
+
+from nbhelpers.export import Program
+from nbhelpers.model import Tokenizer, spelling
+from nbhelpers.run.engine import Engine, use_threads
+from nbhelpers.worker import advance
+from nbhelpers.workspace import Json, Workspace
+
+CANDIDATES = 50
+
+
+def judge(workspace: str, control: str, cases: list[Json], limit: float, threads: int) -> Json:
+    program = Program.open(Workspace(workspace), control)
+    use_threads(threads)
+    engine, tokenizer, results = Engine(str(program.path)), program.tokenizer, []
+    for case in cases:
+        advance(len(results) / len(cases), "scoring answers")
+        prompt, output = tokenizer.encode(case["prompt"]), bytes.fromhex(case["output"])
+        room = program.context_length - len(prompt)
+        # The runner prints text, not tokens. Read it as the tokenizer would; if that looks wrong,
+        # also as the model would, since a model can spell a word in more than one way.
+        tokens = tokenizer.encode(output.decode(errors="ignore"))[:room]
+        steps = zip(engine.follow(prompt, tokens), tokens, strict=False)
+        regrets = [float(logits.max() - logits[token]) for logits, token in steps]
+        if max(regrets, default=0) > limit and tokenizer.is_byte_level:
+            respelled = _likeliest_spelling(engine, tokenizer, prompt, output, room)
+            regrets = min(regrets, respelled or regrets, key=max)
+        results.append(regrets)
+    return {"regrets": results}
+
+
+def _likeliest_spelling(
+    engine: Engine, tokenizer: Tokenizer, prompt: list[int], output: bytes, room: int
+) -> list[float] | None:
+    def first_match(candidates: Iterable[int]) -> tuple[int, bytes] | None:
+        for token in candidates:
+            piece = spelling.to_bytes(tokenizer.backend.id_to_token(token) or "")
+            if piece and output.startswith(piece):
+                return token, piece
+        return None
+
+    logits, regrets = engine.feed(prompt, 0), []
+    for position in range(len(prompt), len(prompt) + room):
+        if not (match := first_match(logits.topk(CANDIDATES).indices.tolist())):
+            return None
+        token, piece = match
+        regrets.append(float(logits.max() - logits[token]))
+        if not (output := output.removeprefix(piece)):
+            break
+        logits = engine.feed([token], position)
+    return regrets

@@ -1,0 +1,139 @@
+"""What the runner's messages mean. The most specific cause of a failure comes first."""
+
+from typing import NamedTuple
+
+
+class Meaning(NamedTuple):
+    code: str
+    pattern: str
+    message: str  # may use the pattern's groups, as {0}
+    remedy: str = ""
+
+
+LESS_MEMORY = "Close apps, or export with a shorter context, the default recipe or a smaller model."
+
+CAUSES = (
+    Meaning(
+        "low_memory_killer",
+        r"(?:lowmemorykiller|lmkd)\s*:\s*Kill",
+        "Android's low-memory killer ended a process.",
+        LESS_MEMORY,
+    ),
+    Meaning(
+        "out_of_memory",
+        r"bad_alloc|OUT_OF_(?:DEVICE|HOST)_MEMORY|Memory allocation failed|[Oo]ut of memory",
+        "The runner ran out of memory.",
+        LESS_MEMORY,
+    ),
+    Meaning(
+        "missing_model",
+        r"Failed to open (?!midr|etdump|prompt)(.+): (No such file or directory|Permission denied)",
+        "The program {0} could not be opened: {1}.",
+        "Check --model_path. A relative path starts from the runner's folder.",
+    ),
+    Meaning(
+        "truncated_pte",
+        r"File size is too small\D+(\d+)\D+(\d+)",
+        "The .pte is cut short: it has {1} of its {0} bytes.",
+        "Copy it again, and check that the disk is not full.",
+    ),
+    Meaning(
+        "missing_tokenizer",
+        r"Failed to load (.+) as a Tiktoken",
+        "The tokenizer {0} is missing, or is in no format that the runner reads.",
+        "Check --tokenizer_path: it takes the model's tokenizer.json or tokenizer.model.",
+    ),
+    Meaning(
+        "missing_prompt_file",
+        r"Failed to (?:open|read) prompt file",
+        "The prompt file could not be read.",
+        "Check --prompt_file.",
+    ),
+    Meaning(
+        "chunk_off_by_one",
+        r"resize a (?:bounded|static) tensor with a maximum capacity of (\d+) elements to (\d+)",
+        "The file takes {0} tokens in one call, but declares more, so the runner sent {1}.",
+        "Export it with 02_export, which declares the true chunk, or keep prompts to {0} tokens.",
+    ),
+    Meaning(
+        "prompt_too_long",
+        r"num_prompt_tokens (\d+) >= max_\w+ (\d+)",
+        "The prompt has {0} tokens, and the context holds {1}.",
+        "Shorten the prompt, or export with a larger context_length.",
+    ),
+    Meaning(
+        "temperature_out_of_range",
+        r"Temperature must be in \[0, 1\], got (\S+)",
+        "The temperature {0} is outside the runner's range.",
+        "Use a temperature from 0 to 1.",
+    ),
+    Meaning(
+        "no_vulkan_driver",
+        r"Backend VulkanBackend is not available",
+        "The runner has the Vulkan back end, but found no usable Vulkan driver.",
+        "Install the GPU's Vulkan driver (`vulkaninfo` should list it), or run the XNNPACK file.",
+    ),
+    Meaning(
+        "backend_not_registered",
+        r"Backend (\w+) is not registered",
+        "The file needs {0}, which this runner was built without.",
+        "Use the .pte for the runner's back end, or build a runner with both in 03_build.",
+    ),
+    Meaning(
+        "missing_operator",
+        r"(?:Missing operator: \[\d+\] |kernel ')([\w:.]+)",
+        "The runner has no kernel for {0}.",
+        "Build it with the LLM and quantized kernels, as 03_build does.",
+    ),
+    Meaning(
+        "gpu_lost",
+        r"DEVICE_LOST",
+        "The GPU driver gave up on the work.",
+        "Export with a smaller prefill_chunk, or run the XNNPACK file.",
+    ),
+    Meaning(
+        "cannot_start",
+        r"(CANNOT LINK EXECUTABLE.*|not executable: .*|error while loading shared libraries.*)",
+        "The system could not start the runner: {0}",
+        "Use a runner that was built for this target, as 03_build does.",
+    ),
+    Meaning(
+        "crash",
+        r"(Fatal signal \d+ \(\w+\)|Segmentation fault|terminating due to uncaught .*|Aborted)",
+        "The runner crashed: {0}.",
+        "If this was the Vulkan file, try the XNNPACK one: a fault in the GPU driver is common.",
+    ),
+)
+
+WARNINGS = (
+    Meaning(
+        "etdump_not_written",
+        r"Failed to open etdump file at path: (.*)",
+        "No ETDump was written, because {0} could not be opened.",
+        "Give --etdump_path a folder that exists and can be written to.",
+    ),
+)
+
+HARMLESS = (
+    Meaning(
+        "cpu_probe",
+        r"Failed to open midr file|manual query on # of cpus dont match",
+        "The runner probes for big and little cores in files that many systems lack.",
+    ),
+    Meaning(
+        "tokenizer_probe",
+        r"Error parsing json file|parse_error",
+        "The runner tries the tokenizer as JSON first, then loads it in its own format.",
+    ),
+    Meaning(
+        "regex_fallback",
+        r"Error parsing '|Re2 failed to compile|invalid perl operator|lookahead",
+        "The tokenizer's pattern has a look-ahead, so a second regex engine takes it.",
+    ),
+    Meaning("mali_probe", r"large_page_conf", "Mali's driver looks for an optional setting."),
+    Meaning(
+        "seq_len_fallback",
+        r"max_new_tokens not provided",
+        "seq_len set the length. It counts the prompt too, which max_new_tokens does not.",
+    ),
+)

@@ -1,0 +1,140 @@
+"""Chat with any OpenAI-compatible endpoint, and measure it with the cookbook's metrics."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from statistics import median_low
+from typing import Any
+from urllib.parse import urlsplit
+
+import openai
+
+from nbhelpers.compare import results
+from nbhelpers.console import Progress
+from nbhelpers.errors import CookbookError
+from nbhelpers.run.runlog import Metrics, with_rates
+from nbhelpers.workspace import Json
+
+# Each request opens differently, so that a server cannot reuse an earlier prefill.
+QUESTION = "{number}. Write a long story about a lighthouse keeper and a storm."
+NO_KEY = "no-key"  # given none, the client would send OPENAI_API_KEY to a stranger's server
+
+
+@dataclass(frozen=True)
+class Reply:
+    question: str
+    text: str
+    metrics: Metrics
+
+
+@dataclass
+class Endpoint:
+    base_url: str
+    model: str = ""  # empty takes the first that the server lists
+    key_variable: str = "NBHELPERS_API_KEY"
+    client: openai.OpenAI = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        local = urlsplit(self.base_url).hostname in ("127.0.0.1", "localhost", "::1")
+        self.client = openai.OpenAI(
+            base_url=self.base_url,
+            api_key=os.environ.get(self.key_variable, "").strip() or NO_KEY,
+            max_retries=0,  # a retry would be timed as a slow answer
+            http_client=openai.DefaultHttpxClient(trust_env=not local),
+        )
+        if not self.model:
+            with self.explained():
+                listed = self.client.models.list().data
+            if not listed:
+                raise CookbookError("The server lists no models. Set served_model.")
+            self.model = listed[0].id
+
+    @contextmanager
+    def explained(self) -> Iterator[None]:
+        """Make the client's errors readable. Servers echo keys in them, whole or in part."""
+        try:
+            yield
+        except (openai.AuthenticationError, openai.PermissionDeniedError):
+            raise CookbookError(
+                f"{self.base_url} refused the key. Put the right one in {self.key_variable}."
+            ) from None
+        except openai.APIConnectionError:
+            raise CookbookError(f"Nothing answers at {self.base_url}. Is it running?") from None
+        except openai.APIError as error:
+            message = str(error).replace(self.client.api_key, "[key]")[:500]
+            raise CookbookError(f"{self.base_url} answered: {message}") from None
+
+    def stream(
+        self, messages: Sequence[Any], max_tokens: int, on_text: Callable[[str], None] | None = None
+    ) -> Reply:
+        """One greedy answer. Times come from the stream, and counts from the server."""
+        text, arrivals, usage = "", [], None
+        with self.explained():
+            start = time.perf_counter()
+            for chunk in self.client.chat.completions.create(
+                model=self.model,
+                messages=messages,
+                max_tokens=max_tokens,
+                temperature=0,
+                stream=True,
+                stream_options={"include_usage": True},
+            ):
+                usage = chunk.usage or usage
+                for choice in chunk.choices or []:
+                    # The end-of-text token has no text: it arrives as the finish reason.
+                    if (piece := choice.delta.content) or (arrivals and choice.finish_reason):
+                        arrivals.append(time.perf_counter() - start)
+                        text += piece or ""
+                    if piece and on_text:
+                        on_text(piece)
+        metrics: Metrics = {}
+        if arrivals:
+            metrics |= {"time_to_first_token_seconds": arrivals[0], "total_seconds": arrivals[-1]}
+        if len(arrivals) > 2:  # text that came in one piece says nothing of the decode rate
+            metrics["decode_seconds"] = arrivals[-1] - arrivals[0]
+        if usage:
+            generated = max(usage.completion_tokens - 1, 0)  # as the runner counts
+            metrics |= {"prompt_tokens": usage.prompt_tokens, "generated_tokens": generated}
+        return Reply(messages[-1]["content"], text, with_rates(metrics))
+
+
+def measure(
+    endpoint: Endpoint,
+    origin: Json,
+    concurrency: Sequence[int],
+    repeats: int,
+    max_tokens: int,
+    check: Callable[[list[Reply]], list[str]] | None = None,
+) -> list[Json]:
+    """Samples for the results: `repeats` rounds at each count of simultaneous clients."""
+
+    def ask(number: int) -> Reply | CookbookError:
+        try:
+            message = {"role": "user", "content": QUESTION.format(number=100 + number)}
+            return endpoint.stream([message], max_tokens)
+        except CookbookError as error:
+            return error
+
+    if isinstance(warm_up := ask(0), CookbookError):
+        raise warm_up
+    outcomes: list[tuple[int, Reply | CookbookError]] = []
+    for clients in Progress([*concurrency] * repeats, desc="Measuring", unit=" rounds"):
+        numbers = range(len(outcomes) + 1, len(outcomes) + 1 + clients)
+        with ThreadPoolExecutor(clients) as pool:
+            outcomes += [(clients, outcome) for outcome in pool.map(ask, numbers)]
+    replies = [outcome for _, outcome in outcomes if isinstance(outcome, Reply)]
+    verdicts = iter(check(replies) if check else ["unchecked"] * len(replies))
+    counts = [count for reply in (warm_up, *replies) if (count := reply.metrics["prompt_tokens"])]
+    shared = {**origin, "prompt_length": median_low(counts) if counts else None}
+    return [
+        results.new_sample(**shared, generation_length=max_tokens, concurrency=clients)
+        | (
+            {**outcome.metrics, "check": next(verdicts), "text": outcome.text[:200]}
+            if isinstance(outcome, Reply)
+            else {"error": str(outcome)}
+        )
+        for clients, outcome in outcomes
+    ]

@@ -1,0 +1,107 @@
+"""Finding phones through the adb server, and saying why one cannot be used."""
+
+import re
+import socket
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import adbutils
+
+from nbhelpers.errors import CookbookError, unknown_name
+
+ONLY_PHONE = "phone"
+STALL_SECONDS = 120
+NO_PHONE = (
+    "No phone is connected. Turn on Developer options and USB debugging, and use a cable that "
+    "carries data. For Wi-Fi, run `adb pair`, then give ADDRESS:PORT as the target."
+)
+FIX_BY_STATE = {
+    "unauthorized": 'Unlock the phone and accept "Allow USB debugging?".',
+    "offline": "Replug the cable or run `adb reconnect offline`. Over Wi-Fi, connect again.",
+    "no permissions": (
+        "Your user may not open the USB device. Install Android's udev rules (on Debian, "
+        "android-sdk-platform-tools-common), join the group plugdev, and replug the phone."
+    ),
+}
+OTHER_FIX = "Start Android normally, unlock the phone and replug it."
+
+
+class Client(adbutils.AdbClient):
+    def make_connection(self, timeout: float | None = None) -> adbutils.AdbConnection:
+        # File transfers have no timeout of their own. Python's would break them, by making
+        # `send` partial, so ask the kernel for one.
+        connection = super().make_connection(timeout)
+        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
+            stall = struct.pack("ll", STALL_SECONDS, 0)
+            connection.conn.setsockopt(socket.SOL_SOCKET, option, stall)
+        return connection
+
+
+@contextmanager
+def _server() -> Iterator[Client]:
+    try:
+        yield Client()
+    except (adbutils.AdbError, OSError) as error:
+        raise CookbookError(
+            f"The adb server is not answering ({error}). Install Android's platform-tools, "
+            "then run `adb kill-server` and try again."
+        ) from error
+
+
+def server_is_running() -> bool:
+    client = Client()
+    with socket.socket() as probe:
+        probe.settimeout(1)
+        return probe.connect_ex((client.host, client.port)) == 0
+
+
+def list_phones() -> dict[str, str]:
+    """Each serial with its state. Starts the adb server if none is running."""
+    with _server() as client, client.make_connection(STALL_SECONDS) as connection:
+        connection.send_command("host:devices")
+        connection.check_okay()
+        return parse_devices(connection.read_string_block())
+
+
+def parse_devices(listing: str) -> dict[str, str]:
+    # adbutils splits these lines on spaces, which cuts "no permissions" and mDNS serials.
+    rows = (line.partition("\t") for line in listing.splitlines() if "\t" in line)
+    return {serial: re.split(r" \(|;", state)[0].strip() for serial, _, state in rows}
+
+
+def choose(wanted: str, phones: dict[str, str]) -> str:
+    """The serial that `wanted` means, if that phone is ready."""
+    serials: Sequence[str] = list(phones)
+    if not serials:
+        raise CookbookError(NO_PHONE)
+    if wanted == ONLY_PHONE and len(serials) > 1:
+        raise CookbookError(
+            f"Several phones are connected. Give one as the target: {', '.join(serials)}."
+        )
+    serial = serials[0] if wanted == ONLY_PHONE else wanted
+    if serial not in phones:
+        raise unknown_name("target", serial, ["host", *serials])
+    if (state := phones[serial]) != "device":
+        raise CookbookError(f"The phone {serial} is in the state {state!r}. {fix_for(state)}")
+    return serial
+
+
+def fix_for(state: str) -> str:
+    return "" if state == "device" else FIX_BY_STATE.get(state, OTHER_FIX)
+
+
+def find(wanted: str) -> adbutils.AdbDevice:
+    phones = list_phones()
+    with _server() as client:
+        if re.fullmatch(r"[\w.-]+:\d+", wanted) and phones.get(wanted) in (None, "offline"):
+            if wanted in phones:
+                client.disconnect(wanted)
+            answer = client.connect(wanted, timeout=15)
+            phones = list_phones()
+            if wanted not in phones:
+                raise CookbookError(
+                    f"adb: {answer}. Turn on Wireless debugging, run `adb pair` once, and use the "
+                    "address and port that the phone shows now."
+                )
+        return client.device(choose(wanted, phones))

@@ -1,0 +1,67 @@
+"""Readers for what Android's tools print."""
+
+import json
+import re
+
+from nbhelpers.target.base import Conditions
+
+# Android's Temperature types for the CPU, the GPU and the skin. Others, such as battery
+# current, are listed as temperatures too but are not degrees.
+CHIP_SENSORS, SKIN_SENSOR = (0, 1), 3
+CRASH_LINES = 40
+
+
+def properties(getprop: str) -> dict[str, str]:
+    return dict(re.findall(r"^\[([^\]]+)\]: \[(.*)\]\s*$", getprop, re.MULTILINE))
+
+
+def available_memory_bytes(meminfo: str) -> int | None:
+    match = re.search(r"^MemAvailable:\s+(\d+) kB", meminfo, re.MULTILINE)
+    return int(match[1]) * 1024 if match else None
+
+
+def free_disk_bytes(df_k: str) -> int | None:
+    match = re.search(r"\s(\d+)\s+\d+%\s", df_k)
+    return int(match[1]) * 1024 if match else None
+
+
+def gpu(vkjson: str, surface_flinger: str) -> str | None:
+    """The GPU's name and Vulkan version from `cmd gpu vkjson`, or else its OpenGL ES name."""
+    try:
+        device = json.loads(vkjson)["devices"][0]["properties"]
+        api = int(device["apiVersion"])
+        return f"{device['deviceName']} (Vulkan {api >> 22}.{api >> 12 & 1023})"
+    except (ValueError, LookupError, TypeError):
+        match = re.search(r"^GLES: [^,]*, ([^,]+),", surface_flinger, re.MULTILINE)
+        return match[1] if match else None
+
+
+def conditions(thermalservice: str, battery: str) -> Conditions:
+    """The skin's temperature, which is what phones throttle on; else the chip's or the battery's."""
+    # Cached temperatures come first, and can be hours old.
+    current = thermalservice.partition("Current temperatures from HAL:")[2]
+    readings = re.findall(r"Temperature\{mValue=(-?\d+(?:\.\d+)?), mType=(\d+)", current)
+    skin = [float(value) for value, kind in readings if int(kind) == SKIN_SENSOR]
+    chip = [float(value) for value, kind in readings if int(kind) in CHIP_SENSORS]
+    tenths = _number("temperature", battery)
+    powered = re.findall(r"powered: (true|false)", battery)
+    return Conditions(
+        temperature_c=max(skin or chip, default=None if tenths is None else tenths / 10),
+        thermal_status=_number("Thermal Status", thermalservice),
+        battery_percent=_number("level", battery),
+        charging="true" in powered if powered else None,
+    )
+
+
+def crash_lines(logcat: str, pid: str) -> list[str]:
+    """The lines about one process: its own, those that name it, and its tombstone's."""
+    lines = logcat.splitlines()
+    names_it = re.compile(rf"(?<![\d.:-]){re.escape(pid)}(?![\d.:-])")
+    dumpers = {line.split()[2] for line in lines if " DEBUG " in line and f"pid: {pid}," in line}
+    relevant = [line for line in lines if names_it.search(line) or dumpers & {*line.split()[2:3]}]
+    return relevant[:CRASH_LINES]
+
+
+def _number(name: str, text: str) -> int | None:
+    match = re.search(rf"^\s*{name}: (-?\d+)", text, re.MULTILINE)
+    return int(match[1]) if match else None

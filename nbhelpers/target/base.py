@@ -1,0 +1,151 @@
+"""The one seam for where things run: a target holds files and runs a command."""
+
+import mmap
+import platform
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import psutil
+
+from nbhelpers import process
+from nbhelpers.locks import machine_lock
+from nbhelpers.process import Completed
+from nbhelpers.workspace import Json
+
+HOST = "host"
+# Called a few times a second while a command runs, with a function that reads its memory map.
+OnPoll = Callable[[Callable[[], str]], None]
+
+
+@dataclass(frozen=True)
+class Conditions:
+    """What a phone says of its own state. None where it is unknown."""
+
+    temperature_c: float | None = None
+    thermal_status: int | None = None  # Android's: 0 is none, 1 is light throttling, and so on
+    battery_percent: int | None = None
+    charging: bool | None = None
+
+
+@dataclass(frozen=True)
+class Upload:
+    path: Path
+    sha256: str
+    executable: bool = False
+
+
+class Target(Protocol):
+    name: str
+    platform: str  # such as android-arm64-v8a or linux-x86_64: what a runner must be built for
+    page_bytes: int
+
+    def describe(self) -> Json: ...
+
+    def conditions(self) -> Conditions: ...
+
+    def in_use(self) -> AbstractContextManager[None]:
+        """Held while a runner runs."""
+
+    def exclusive(self) -> AbstractContextManager[None]:
+        """Held while speed is measured."""
+
+    def put(self, uploads: Sequence[Upload], memory_bytes: float = 0) -> list[str]:
+        """Make files available, and return their paths on the target."""
+
+    def scratch(self, files: dict[str, bytes]) -> AbstractContextManager[str]:
+        """A folder that holds `files`, for one command."""
+
+    def run(
+        self,
+        argv: Sequence[str],
+        folder: str,
+        *,
+        timeout: float,
+        on_stdout: Callable[[bytes], None],
+        on_poll: OnPoll,
+        show: bool,
+    ) -> Completed:
+        """Run a command in `folder`. An exception from a callback stops it."""
+
+    def fetch(self, path: str, destination: Path) -> bool:
+        """Copy a file here; False when it does not exist."""
+
+
+class Host:
+    name = HOST
+    platform = f"{platform.system().lower()}-{platform.machine()}"
+    page_bytes = mmap.PAGESIZE
+
+    def describe(self) -> Json:
+        return {
+            "model": "this computer",
+            "chip": _processor_name(),
+            "abi": self.platform,
+            "cores": psutil.cpu_count(),
+            "free_memory_bytes": psutil.virtual_memory().available,
+        }
+
+    def conditions(self) -> Conditions:
+        battery = psutil.sensors_battery()
+        if battery is None:
+            return Conditions()
+        return Conditions(battery_percent=round(battery.percent), charging=battery.power_plugged)
+
+    def in_use(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+    def exclusive(self) -> AbstractContextManager[None]:
+        return machine_lock(HOST)
+
+    @staticmethod
+    def busy() -> AbstractContextManager[None]:
+        """Held by heavy work, which may overlap other such work but not a measurement."""
+        return machine_lock(HOST, shared=True)
+
+    def put(self, uploads: Sequence[Upload], memory_bytes: float = 0) -> list[str]:
+        return [str(upload.path) for upload in uploads]
+
+    @contextmanager
+    def scratch(self, files: dict[str, bytes]) -> Iterator[str]:
+        with tempfile.TemporaryDirectory(prefix="nbhelpers-") as folder:
+            for name, content in files.items():
+                Path(folder, name).write_bytes(content)
+            yield folder
+
+    def run(
+        self,
+        argv: Sequence[str],
+        folder: str,
+        *,
+        timeout: float,
+        on_stdout: Callable[[bytes], None],
+        on_poll: OnPoll,
+        show: bool,
+    ) -> Completed:
+        def poll(pid: int) -> None:
+            on_poll(lambda: _read_proc(f"{pid}/maps"))
+
+        return process.run(
+            argv, cwd=folder, timeout=timeout, on_stdout=on_stdout, on_poll=poll, show=show
+        )
+
+    def fetch(self, path: str, destination: Path) -> bool:
+        return Path(path).is_file() and bool(shutil.move(path, destination))
+
+
+def _read_proc(name: str) -> str:
+    """Empty for a process that has ended, and on macOS."""
+    with suppress(OSError):
+        return Path("/proc", name).read_text(errors="replace")
+    return ""
+
+
+def _processor_name() -> str:
+    match = re.search(r"^model name\s*: (.+)", _read_proc("cpuinfo"), re.MULTILINE)
+    return match[1] if match else platform.processor() or platform.machine()

@@ -1,0 +1,47 @@
+"""All that reaches into ExecuTorch's private modules. `pyproject.toml` pins its release."""
+
+import importlib.util
+import mmap
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+
+@cache
+def runtime() -> Any:
+    """The wheel's runtime, with Llama's kernels registered.
+
+    The public wrappers of these libraries also import the compiler, which triples the time that
+    a runner takes to start.
+    """
+    import torch  # isort: skip  (the libraries below link against it)
+    import executorch.kernels.quantized  # noqa: F401
+    from executorch.extension.pybindings import _C
+
+    package = importlib.util.find_spec("executorch.extension.llm.custom_ops")
+    assert package and package.submodule_search_locations
+    (library,) = Path(package.submodule_search_locations[0]).glob("*custom_ops_aot_lib.*")
+    torch.ops.load_library(str(library))
+    return _C
+
+
+def read_pte(path: Path) -> Any:
+    """A `.pte` as upstream's dataclasses. The weights stay on disk."""
+    from executorch.exir._serialize import _program
+
+    with path.open("rb") as file:
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    header = _program._get_extended_header(mapped[:64])
+    if header is None:
+        return _program.deserialize_pte_binary(mapped[:])
+    program = _program._flatbuffer_to_program(mapped[: header.program_size])
+    return _program._restore_segments(program, memoryview(mapped)[header.segment_base_offset :])
+
+
+def skip_convolution_passes(xnnpack_partitioner: Any) -> None:
+    """Have XNNPACK run one of its 17 passes on each partition. Llama needs none of the others."""
+    from executorch.exir.backend.compile_spec_schema import CompileSpec
+
+    spec = xnnpack_partitioner.delegation_spec
+    only_linears = [CompileSpec("dqlinear_partitioner", b"")]
+    xnnpack_partitioner.delegation_spec = spec._replace(compile_specs=only_linears)

@@ -1,0 +1,193 @@
+"""Controls for JupyterLab. Each one only sets a notebook's parameters, as papermill does.
+
+Cells below a control read those parameters when they are run. Nothing here waits for a click.
+"""
+
+import html
+from collections.abc import Callable
+from typing import Any
+
+import ipywidgets as ui
+import pandas as pd
+from IPython.display import display
+
+from nbhelpers import model, profile
+from nbhelpers.console import size_text
+from nbhelpers.errors import CookbookError
+from nbhelpers.export import recipes
+from nbhelpers.model import Shape
+from nbhelpers.model.shape import KNOWN_SHAPES
+from nbhelpers.run.generate import Deployment
+from nbhelpers.step import Step
+from nbhelpers.target import HOST, adb
+
+WIDE = {"style": {"description_width": "8em"}, "layout": {"width": "38em"}}
+
+
+def estimates(shape: Shape, plans: list[recipes.Options]) -> pd.DataFrame:
+    rows = {
+        (options.recipe, backend): {
+            "file": size_text(recipes.estimate_file_bytes(shape, options, backend)),
+            "least memory to run": size_text(recipes.estimate_run_bytes(shape, options, backend)),
+        }
+        for options in plans
+        for backend in options.mode.backends
+    }
+    return pd.DataFrame(rows).T
+
+
+def choose_model(step: Step) -> None:
+    def describe() -> str:
+        name = step.variables["model"]
+        shape = KNOWN_SHAPES.get(name) or model.look_up(step.workspace, name)
+        return estimates(shape, [recipes.plan(shape, r) for r in recipes.RECIPES]).to_html(border=0)
+
+    def controls() -> list[Any]:
+        box = ui.Combobox(options=list(KNOWN_SHAPES), continuous_update=False, **WIDE)
+        return _live(step, {"model": box}, describe)
+
+    _show(step, "a choice of model, with the size of its exports", controls)
+
+
+def choose_recipe(step: Step, shape: Shape) -> None:
+    def describe() -> str:
+        sizes = {name: step.variables[name] for name in ("group_size", "context_length")}
+        quantization = step.variables["quantization"]
+        options = recipes.plan(shape, step.variables["recipe"], quantization=quantization, **sizes)
+        return estimates(shape, [options]).to_html(border=0)
+
+    def controls() -> list[Any]:
+        groups = sorted({*recipes.group_sizes(shape), step.variables["group_size"]} - {0})
+        contexts = sorted({512, 1024, 2048, 4096, 8192, step.variables["context_length"]})
+        boxes = {
+            "recipe": ui.Dropdown(options=list(recipes.RECIPES), **WIDE),
+            "group_size": ui.Dropdown(
+                options=[("the recipe's", 0), *((str(g), g) for g in groups)], **WIDE
+            ),
+            "context_length": ui.Dropdown(options=contexts, **WIDE),
+        }
+        return _live(step, boxes, describe)
+
+    _show(step, "a choice of recipe, with a live estimate of size and memory", controls)
+
+
+def choose_target(step: Step) -> None:
+    def controls() -> list[Any]:
+        box = ui.Dropdown(options=[*dict.fromkeys([step.variables["target"], HOST])], **WIDE)
+        button, found = ui.Button(description="Look for phones"), ui.HTML()
+
+        def look() -> str:
+            phones, chosen = adb.list_phones(), box.value
+            box.options = [*dict.fromkeys([chosen, HOST, *phones])]
+            box.value = chosen
+            lines = [f"{serial}: {state}. {adb.fix_for(state)}" for serial, state in phones.items()]
+            return "<br>".join(map(html.escape, lines or [adb.NO_PHONE]))
+
+        button.on_click(lambda _: setattr(found, "value", _or_error(look)))
+        return [*_live(step, {"target": box}, str), button, found]
+
+    _show(step, "a choice of phone", controls)
+
+
+def prompt_box(step: Step, deployment: Deployment) -> None:
+    def answer(question: str, write: Callable[[str], None]) -> None:
+        step.variables["prompt"] = question
+        flags = {name: step.variables[name] for name in ("max_new_tokens", "temperature")}
+        run = deployment.generate(
+            deployment.program.tokenizer.chat_prompt(question), on_text=write, **flags
+        )
+        rate = run.metrics["decode_tokens_per_second"] or 0
+        write(f"\n[{deployment.label}: {rate:.1f} tokens/s]")
+
+    _show(step, "a prompt box", lambda: _conversation(step.variables["prompt"], answer))
+
+
+def chat_box(step: Step, endpoint: Any) -> None:
+    messages: list[dict[str, str]] = []
+
+    def answer(question: str, write: Callable[[str], None]) -> None:
+        asked = {"role": "user", "content": question}
+        reply = endpoint.stream([*messages, asked], step.variables["max_new_tokens"], write)
+        messages.extend([asked, {"role": "assistant", "content": reply.text}])
+
+    _show(step, "a chat box that remembers the conversation", lambda: _conversation("", answer))
+
+
+def profile_explorer(step: Step, events: pd.DataFrame) -> None:
+    def controls() -> list[Any]:
+        columns = [name for name in ("operator", "shader", "where") if events[name].notna().any()]
+        group = ui.ToggleButtons(options=columns, description="group by")
+        phase = ui.ToggleButtons(options=list(events["phase"].unique())[::-1], description="phase")
+        search, table = ui.Text(description="containing"), ui.HTML()
+
+        def refresh(_: Any = None) -> None:
+            times = profile.per_step(events.fillna({"shader": "(no shader)"}), group.value)[
+                phase.value
+            ]
+            rows = pd.DataFrame({"ms": times, "percent": 100 * times / times.sum()})
+            rows = rows[rows.index.str.contains(search.value, case=False, regex=False)]
+            table.value = rows.nlargest(15, "ms").round(2).to_html(border=0)
+
+        for control in (group, phase, search):
+            control.observe(refresh, "value")
+        refresh()
+        return [group, phase, search, table]
+
+    _show(step, "a table of the profile that you can group and filter", controls)
+
+
+def _show(step: Step, what: str, controls: Callable[[], list[Any]]) -> None:
+    if step.headless:
+        print(f"In JupyterLab, this cell shows {what}.")
+    else:
+        box = ui.VBox(controls())
+        box.add_class("jp-RenderedHTMLCommon")  # JupyterLab's style for tables
+        display(box)
+
+
+def _or_error(render: Callable[[], str]) -> str:
+    try:
+        return render()
+    except CookbookError as error:
+        return _as_text(str(error))
+
+
+def _as_text(text: str) -> str:
+    return f'<pre style="white-space: pre-wrap; line-height: 1.4">{html.escape(text)}</pre>'
+
+
+def _live(step: Step, controls: dict[str, Any], describe: Callable[[], str]) -> list[Any]:
+    """Tie each control to the parameter of its name, and keep a description up to date."""
+    description = ui.HTML(_or_error(describe))
+
+    def changed(change: Any) -> None:
+        step.variables[change.owner.description] = change.new
+        description.value = _or_error(describe)
+
+    for name, control in controls.items():
+        control.description, control.value = name, step.variables[name]
+        control.observe(changed, "value")
+    return [*controls.values(), description]
+
+
+def _conversation(first: str, answer: Callable[[str, Callable[[str], None]], None]) -> list[Any]:
+    question = ui.Textarea(first, placeholder="Ask something", layout={"width": "38em"})
+    button, shown, transcript = ui.Button(description="Send"), ui.HTML(), ""
+
+    def write(piece: str) -> None:
+        nonlocal transcript
+        transcript += piece
+        shown.value = _as_text(transcript.strip())
+
+    def send(_: Any) -> None:
+        button.disabled = True
+        write(f"\n\n> {question.value}\n")
+        try:
+            answer(question.value, write)
+        except CookbookError as error:
+            write(str(error))
+        finally:
+            button.disabled = False
+
+    button.on_click(send)
+    return [shown, question, button]

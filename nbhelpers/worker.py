@@ -1,0 +1,119 @@
+"""Call one of our functions in a process of its own.
+
+That keeps torch's memory, upstream's warnings and any crash out of the notebook's kernel. The
+function takes and returns what JSON can hold, and reports progress with `advance`.
+"""
+
+import importlib
+import json
+import os
+import resource
+import signal
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from nbhelpers import process
+from nbhelpers.console import Progress, shorten
+from nbhelpers.errors import CookbookError
+from nbhelpers.workspace import Json, Workspace
+
+BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar:20}| {elapsed}{postfix}"
+OUT_OF_MEMORY_SIGNS = (b"MemoryError", b"can't allocate memory", b"bad_alloc", b"Cannot allocate")
+_MESSAGE_MARK = b"nbhelpers-worker "
+
+
+class Cancelled(Exception):
+    """The caller no longer wants the result."""
+
+
+def call(
+    workspace: Workspace,
+    label: str,
+    function: str,
+    arguments: Json,
+    *,
+    env: Mapping[str, str] | None = None,
+    cancel: threading.Event | None = None,
+    quiet: bool = False,
+) -> Json:
+    """Run `function` ("module:name"), and add `seconds` and `peak_rss_mib` to its result."""
+    log, start = workspace.new_log(label), time.monotonic()
+    job = log.with_suffix(".json")
+    job.write_text(json.dumps(arguments, default=str), encoding="utf-8")
+    outcome: Json = {}
+    unfinished = b""
+
+    with Progress(total=1.0, desc=label, miniters=0, bar_format=BAR_FORMAT, disable=quiet) as bar:
+
+        def on_stdout(chunk: bytes) -> None:
+            nonlocal unfinished
+            *lines, unfinished = (unfinished + chunk).split(b"\n")
+            for line in lines:
+                if line.startswith(_MESSAGE_MARK):
+                    outcome.update(json.loads(line.removeprefix(_MESSAGE_MARK)))
+
+        def on_poll(_pid: int) -> None:
+            if cancel and cancel.is_set():
+                raise Cancelled
+            bar.set_postfix_str(outcome.get("phase", "starting"), refresh=False)
+            bar.update(outcome.get("fraction", 0.0) - bar.n)
+
+        argv = process.python_module("nbhelpers.worker", function, job)
+        result = process.run(
+            argv, env=env, log=log, on_stdout=on_stdout, on_poll=on_poll, show=False
+        )
+        if "result" in outcome:
+            bar.n = 1.0
+            bar.set_postfix_str("done")
+    if "result" not in outcome:
+        raise CookbookError(f"{_cause(label, result, outcome)}\nLog: {shorten(log)}")
+    job.unlink()
+    return {**outcome["result"], "seconds": round(time.monotonic() - start, 1)}
+
+
+def _cause(label: str, result: process.Completed, outcome: Json) -> str:
+    if "error" in outcome:
+        return outcome["error"]
+    killed = result.exit_code == 128 + signal.SIGKILL
+    if killed or any(sign in result.stderr for sign in OUT_OF_MEMORY_SIGNS):
+        how = "was killed, most likely for running out" if killed else "ran out"
+        return (
+            f"{label} {how} of memory. Close other programs, export one back end at a time "
+            "(the parameter `backends`), or choose a smaller model."
+        )
+    last_lines = result.stderr.decode(errors="replace").strip().splitlines()[-1:]
+    return f"{label} failed with exit code {result.exit_code}: {shorten(''.join(last_lines))}"
+
+
+def advance(fraction: float, phase: str) -> None:
+    _send(fraction=min(fraction, 1.0), phase=phase)
+
+
+def peak_rss_mib() -> float:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak / 2**20 if sys.platform == "darwin" else peak / 2**10
+
+
+def _send(**message: Any) -> None:
+    print(f"\n{_MESSAGE_MARK.decode()}{json.dumps(message)}", flush=True)
+
+
+def _main(function: str, job: str) -> None:
+    module, _, name = function.partition(":")
+    try:
+        result = getattr(importlib.import_module(module), name)(
+            **json.loads(Path(job).read_bytes())
+        )
+    except CookbookError as error:
+        _send(error=str(error))
+        sys.exit(1)
+    _send(result={**(result or {}), "peak_rss_mib": round(peak_rss_mib())})
+    os._exit(0)  # tearing down a traced graph takes seconds
+
+
+if __name__ == "__main__":
+    _main(*sys.argv[1:])
