@@ -1,3 +1,5 @@
+# The programs that pip cannot supply, and torch's CPU build. Python packages are in pyproject.toml:
+# `make` installs them into this environment, or run `pip install -e .` yourself.
 name: nbhelpers
 channels:
   - conda-forge
@@ -7,5 +9,5 @@ dependencies:
   - pytorch-cpu=2.14.1
   - cmake>=3.26
   - ninja
-  - shaderc
+  - shaderc  # glslc
   - pip

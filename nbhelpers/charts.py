@@ -32,3 +32,8 @@ def top_bars(table: pd.DataFrame, count: int = 8) -> Any:
     handles = [Patch(color=colour, label=where) for where, colour in colours.items()]
     figure.legend(handles=handles, loc="outside lower center", ncols=len(handles), frameon=False)
     return figure
+
+
+def line_with_intervals(x: Any, y: Any, low: Any, high: Any, **style: Any) -> None:
+    """For `seaborn.FacetGrid.map`, with intervals that were worked out beforehand."""
+    pyplot.errorbar(x, y, yerr=[y - low, high - y], marker="o", capsize=4, **style)

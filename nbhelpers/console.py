@@ -1,6 +1,7 @@
 """What helpers show while they work, in a notebook or a terminal."""
 
 import os
+import re
 import shlex
 import sys
 import time
@@ -19,12 +20,18 @@ def shorten(text: str | Path) -> str:
     text = str(text).replace(sys.executable, "python")
     for folder, short in ((Path.cwd(), ""), (Path.home(), "~/")):
         if folder != folder.parent:
-            text = text.replace(f"{folder}/", short)
+            text = re.sub(rf"(?<![\w/.-]){re.escape(str(folder))}/", short, text)
     return text
 
 
 def show_command(argv: Sequence[str | Path], prefix: str = "$") -> None:
     print(prefix, shlex.join(shorten(word) for word in argv).replace("'~/", "~/'"), flush=True)
+
+
+def print_piece(text: str) -> None:
+    """Print streamed text as it comes."""
+    if text:
+        print(text, end="", flush=True)
 
 
 def size_text(size_bytes: float) -> str:

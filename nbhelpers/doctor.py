@@ -2,14 +2,13 @@
 
 import shutil
 import sys
-from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
 import psutil
 from packaging.requirements import Requirement
 
-from nbhelpers.build import tools
+from nbhelpers.build import check_toolchain
 from nbhelpers.checks import Check
 from nbhelpers.console import size_text
 from nbhelpers.errors import CookbookError
@@ -24,12 +23,11 @@ def examine(
     folder: Path, shape: Shape | None = None, target: str = HOST, *, start_adb: bool = False
 ) -> list[Check]:
     """`shape` sizes the needs. The build tools are optional, since a runner can be handed over."""
-    build_tools = [*tools.check_tools(), tools.check_ndk(tools.find_ndk())]
     return [
         Check("python", sys.version.split()[0], True),
         *_versions(),
         *_room(folder, shape),
-        *(replace(check, needed=False) for check in build_tools),
+        *check_toolchain("android-arm64-v8a", needed=False),
         *_phones(target, start_adb),
     ]
 

@@ -66,17 +66,19 @@ class Notes:
     def programs(self) -> list[Program]:
         return [Program.open(self.workspace, folder) for folder in self.facts("export")["programs"]]
 
-    def last_target(self) -> str:
-        """The target of 03_build, or else of 01_setup."""
-        notes = filter(None, map(self.get, ("build", "setup")))
-        return next((note["parameters"]["target"] for note in notes), "") or target.HOST
+    def target_of(self, step: str) -> str:
+        return (self.get(step) or {}).get("parameters", {}).get("target") or target.HOST
+
+    def runners(self) -> Json:
+        """For each platform that 03_build has prepared, the folders of its runners."""
+        return self.facts("build")["runners"] if self.get("build") else {}
 
     def deployments(
         self, target_name: str = "", backend: str = "", *, tracing: bool = False, **limits: Any
     ) -> list[Deployment]:
         """Each program that the target's runner can run: `backend`'s first, or else the GPU's."""
         programs, build = self.programs(), self.facts("build")
-        device = target.connect(target_name or self.last_target())
+        device = target.connect(target_name or self.target_of("build"))
         runner = runner_for(self.workspace, build, device, tracing=tracing)
         first = runner.choose(programs, backend)
         others = [p for p in programs if p is not first and p.backend in runner.backends]

@@ -137,7 +137,6 @@ KINDS: dict[str, Kind] = {
     "temperature": number(float, 0, 1),
     "cpu_threads": number(int, 0, 256),
     "timeout_seconds": number(float, 1, 86400),
-    "clean_phone": flag,
     "etdump": existing_path,
     "profile_tokens": number(int, 2, 256),
     # 06_quality

@@ -44,9 +44,7 @@ def checked(given: Mapping[str, Any]) -> Json:
 
 
 def copy_notebooks(destination: Path) -> None:
-    sources = [
-        path for path in NOTEBOOKS.rglob("*.ipynb") if ".ipynb_checkpoints" not in path.parts
-    ]
+    sources = [*NOTEBOOKS.glob("*.ipynb"), *NOTEBOOKS.glob("diagrams/*")]
     copies = {source: destination / source.relative_to(NOTEBOOKS) for source in sources}
     for source, copy in copies.items():
         if copy.exists() and copy.read_bytes() != source.read_bytes():
@@ -95,14 +93,14 @@ def execute(workspace: Workspace, run_id: str, step: str, values: Mapping[str, A
     from nbclient.exceptions import DeadKernelError
 
     executed = Notes(workspace, run_id).folder / notebook_path(step).name
-    executed.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copytree(NOTEBOOKS / "diagrams", executed.parent / "diagrams", dirs_exist_ok=True)
     taken = {name: values[name] for name in defaults(step) if name in values}
     logging.getLogger("papermill").setLevel(logging.CRITICAL)
     try:
         papermill.execute_notebook(
             notebook_path(step),
             executed,
-            {**taken, "workspace": shorten(workspace.root), "run_id": run_id},
+            {**taken, "workspace": _from_here(workspace.root), "run_id": run_id},
             progress_bar=False,
             request_save_on_cell_execute=False,
             start_timeout=300,
@@ -115,6 +113,11 @@ def execute(workspace: Workspace, run_id: str, step: str, values: Mapping[str, A
     except DeadKernelError:
         problem = "Its kernel died, most likely out of memory. Close other programs and try again."
     raise CookbookError(f"{notebook_name(step)}: {problem}\nExecuted notebook: {shorten(executed)}")
+
+
+def _from_here(path: Path) -> str:
+    """Executed notebooks get shared, so they name the workspace without its owner's folders."""
+    return f"./{path.relative_to(Path.cwd())}" if path.is_relative_to(Path.cwd()) else str(path)
 
 
 def _refuse_unused(values: Json, steps: list[str], notes: dict[str, Json]) -> None:

@@ -4,6 +4,7 @@ import json
 import logging
 import lzma
 import re
+import shutil
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -69,6 +70,20 @@ def capture(deployment: Deployment, prompt: str, tokens: int) -> Dump:
     artifact = deployment.workspace.make("profiles", program.backend, inputs, build)
     calls = -(-program.count_prompt(prompt) // program.contents["tokens_per_call"])
     return Dump(artifact.folder / FILE_NAME, deployment.origin, calls)
+
+
+def count_shaders(deployment: Deployment, prompt: str) -> int | None:
+    """Shader events in a trace of two tokens; None if the runner cannot trace."""
+    if not deployment.runner.can_trace:
+        return None
+    dump = capture(deployment, prompt, 2)
+    count = shader_events(dump)
+    shutil.rmtree(dump.path.parent)
+    return count
+
+
+def shader_events(dump: Dump) -> int:
+    return dump.path.read_bytes().count(b'"kernel_name"')
 
 
 def given(workspace: Workspace, path: str | Path) -> Dump:

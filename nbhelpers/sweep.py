@@ -32,7 +32,14 @@ STEPS = ("setup", "export", "build", "compare")
 SET_BY_THE_SWEEP = ("measurement_id", "measure", "recipes", "pte", "tokenizer")
 # A list under one of these is a single value: the notebook interleaves its items.
 INTERLEAVED = ("prompt_lengths", "backends")
-PLAN_OPTIONS = ("quantization", "group_size", "context_length", "prefill_chunk")
+PLAN_OPTIONS = (
+    "recipe",
+    "backends",
+    "quantization",
+    "group_size",
+    "context_length",
+    "prefill_chunk",
+)
 
 
 @dataclass(frozen=True)
@@ -83,8 +90,7 @@ def check_grid(workspace: Workspace, cells: list[Cell]) -> tuple[int, int]:
     for cell in cells:
         values, shape = cell.values, shapes[cell.values["model"]]
         try:
-            options = recipes.plan(shape, values["recipe"], **{n: values[n] for n in PLAN_OPTIONS})
-            recipes.check_backends(options, values["backends"])
+            options = recipes.plan(shape, **{name: values[name] for name in PLAN_OPTIONS})
             if max(values["prompt_lengths"]) + values["generation_length"] > options.context_length:
                 raise CookbookError("prompt_lengths and generation_length exceed context_length.")
         except CookbookError as error:

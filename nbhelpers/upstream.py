@@ -4,7 +4,7 @@ import importlib.util
 import mmap
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 
 @cache
@@ -25,17 +25,24 @@ def runtime() -> Any:
     return _C
 
 
-def read_pte(path: Path) -> Any:
-    """A `.pte` as upstream's dataclasses. The weights stay on disk."""
+class Pte(NamedTuple):
+    program: Any  # upstream's dataclasses
+    named_data: dict[str, memoryview]  # the delegates' weights; equal ones are one object
+
+
+def read_pte(path: Path) -> Pte:
+    """Upstream's `deserialize_pte_binary`, except that the weights stay on disk."""
     from executorch.exir._serialize import _program
 
     with path.open("rb") as file:
         mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     header = _program._get_extended_header(mapped[:64])
-    if header is None:
-        return _program.deserialize_pte_binary(mapped[:])
     program = _program._flatbuffer_to_program(mapped[: header.program_size])
-    return _program._restore_segments(program, memoryview(mapped)[header.segment_base_offset :])
+    data = memoryview(mapped)[header.segment_base_offset :]
+    segments = [data[each.offset : each.offset + each.size] for each in program.segments]
+    named_data = {entry.key: segments[entry.segment_index] for entry in program.named_data or []}
+    program.named_data = []
+    return Pte(_program._restore_segments(program, data).program, named_data)
 
 
 def skip_convolution_passes(xnnpack_partitioner: Any) -> None:

@@ -18,7 +18,7 @@ from nbhelpers.run.runner import BINARY, Runner
 from nbhelpers.target import Host, Target
 from nbhelpers.workspace import Artifact, Json, Workspace, digest, file_sha256, tool_versions
 
-__all__ = ["Plan", "adopt", "build_runners", "check_runner", "check_support"]
+__all__ = ["Plan", "binary"]
 
 Runners = dict[str, Artifact]  # "plain", "tracing" or both
 
@@ -34,11 +34,18 @@ def build_runners(
     plans = {name: Plan(platform, name == "tracing", found_ndk) for name in ("plain", "tracing")}
     if not checkout and (built := _already_built(workspace, plans)):
         return built
-    checks.require([*tools.check_tools(), *([tools.check_ndk(found_ndk)] if on_android else [])])
+    checks.require(check_toolchain(platform, ndk, needed=True))
     folder = Path(checkout).expanduser().resolve() if checkout else source.fetch(workspace)
     checks.require(source.check_source(folder))
     state = source.fingerprint(folder) if checkout else f"v{source.release()}"
     return {name: _build(workspace, plan, folder, state, jobs) for name, plan in plans.items()}
+
+
+def check_toolchain(platform: str, ndk: str = "", *, needed: bool) -> list[Check]:
+    found = tools.check_tools()
+    if platform.startswith("android-"):
+        found.append(tools.check_ndk(tools.find_ndk(ndk)))
+    return [replace(check, needed=needed) for check in found]
 
 
 def adopt(workspace: Workspace, runner: str) -> Runners:
@@ -95,8 +102,7 @@ def check_support(workspace: Workspace, runner: Runner, programs: list[Program])
 
 def _recipe(plan: Plan) -> Json:
     """What decides the binary, with no path of this computer in it."""
-    placeholders = replace(plan, ndk=None).options(Path("BUILD"), "GLSLC")
-    options = {name: value for name, value, _ in placeholders if not Path(value).is_absolute()}
+    options = {name: value for name, value, _ in plan.explained()}
     return {"name": plan.name, "options": options, "hook": file_sha256(HOOK_FILE)}
 
 

@@ -1,7 +1,8 @@
 """The CMake options of a runner's build, each with its reason."""
 
 import sys
-from dataclasses import dataclass
+import textwrap
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nbhelpers.build.tools import TOOLCHAIN_FILE
@@ -36,6 +37,7 @@ TRACING = {
 # Included into upstream's llama project, so that the checkout stays unpatched.
 HOOK_OPTION = "CMAKE_PROJECT_llama_runner_INCLUDE"
 HOOK_FILE = Path(__file__).with_name("llama_main.cmake")
+_PLACEHOLDERS = {sys.executable: "PYTHON", str(HOOK_FILE): "NBHELPERS/build/llama_main.cmake"}
 
 
 @dataclass(frozen=True)
@@ -77,12 +79,20 @@ class Plan:
             ("NBHELPERS_TRACING", "ON" if self.tracing else "OFF", "read by that file"),
         ]
 
-    def options(self, build_folder: Path, glslc: str) -> list[Option]:
-        return [
-            *self.shared_options(build_folder),
-            *self.core_options(glslc),
-            *self.runner_options(),
-        ]
+    def explained(self) -> list[Option]:
+        """Every option, with words in capitals for this computer's paths."""
+        generic = replace(self, ndk=None)
+        options = generic.shared_options(Path("BUILD"))
+        options += [*generic.core_options("GLSLC"), *generic.runner_options()]
+        return [(name, _PLACEHOLDERS.get(value, value), why) for name, value, why in options]
+
+    def as_script(self) -> str:
+        commands = replace(self, ndk=None).commands(Path("executorch"), Path("BUILD"), "GLSLC", 4)
+        script = "\n".join(map(" ".join, commands))
+        for path, placeholder in _PLACEHOLDERS.items():
+            script = script.replace(path, placeholder)
+        wrapped = (textwrap.wrap(line, 96, break_on_hyphens=False) for line in script.split("\n"))
+        return "\n\n".join(" \\\n    ".join(lines) for lines in wrapped)
 
     def commands(self, checkout: Path, folder: Path, glslc: str, jobs: int) -> list[list[str]]:
         """Configure and install the core libraries, then configure and link `llama_main`."""

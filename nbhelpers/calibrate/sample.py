@@ -1,11 +1,13 @@
 """Calibration text that needs no data set: the float model writes it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 
+from nbhelpers.errors import CookbookError
 from nbhelpers.model import Shape, Tokenizer, reference
+from nbhelpers.worker import advance
 
 # Half of the rows answer a request and half continue a document, so both uses are calibrated.
 REQUESTS = (
@@ -21,6 +23,7 @@ OPENINGS = (
     *("The", "In", "A", "When", "After", "This", "It", "We", "She", "He", "On", "During"),
     *("Chapter 1\n", "Abstract\n", "History\n", '"', "# ", "def", "Dear", "Q:", "1.", "Der", "El"),
 )
+FEWEST_ROWS = 8
 RESIDENT_FLOAT_BYTES = 6e9  # a larger model is converted to floats block by block, at each step
 
 
@@ -30,7 +33,6 @@ def sample_rows(
     tokenizer: Tokenizer,
     rows: int,
     length: int,
-    on_step: Callable[[], object],
 ) -> Tensor:
     """`rows` rows of `length` tokens, the same on every run."""
     prompts = [tokenizer.encode(_prompt(tokenizer, row))[:length] for row in range(rows)]
@@ -51,8 +53,21 @@ def sample_rows(
         drawn = torch.searchsorted(cumulative, draws)[:, 0]
         given = tokens[:, position + 1]
         tokens[:, position + 1] = torch.where(given < 0, drawn, given)
-        on_step()
+        advance(0.3 * position / length, "writing the calibration text")
     return tokens
+
+
+def rows_from_text(tokenizer: Tokenizer, text: str, rows: int, length: int) -> Tensor:
+    """Up to `rows` rows, spread evenly over the user's own text."""
+    opening, ids = tokenizer.encode(tokenizer.bos), tokenizer.encode(text)
+    step = length - len(opening)
+    if len(ids) < FEWEST_ROWS * step:
+        raise CookbookError(
+            f"The calibration text has {len(ids):,} tokens. It needs {FEWEST_ROWS * step:,}, and "
+            f"{rows * step:,} is best. Give more, or leave calibration_text empty."
+        )
+    starts = torch.linspace(0, len(ids) - step, min(rows, len(ids) // step)).long().tolist()
+    return torch.tensor([opening + ids[start : start + step] for start in starts])
 
 
 def _prompt(tokenizer: Tokenizer, row: int) -> str:

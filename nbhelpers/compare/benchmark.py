@@ -14,7 +14,7 @@ from nbhelpers.errors import CookbookError
 from nbhelpers.run.check import check_answers, exact_prompt
 from nbhelpers.run.generate import Deployment
 from nbhelpers.target import Conditions, Target
-from nbhelpers.workspace import Json, tool_versions
+from nbhelpers.workspace import Json, safe_name, tool_versions, unique_name
 
 HOT_CELSIUS = 45  # taken for throttling on phones too old to report a thermal status
 POLL_SECONDS = 5
@@ -74,10 +74,11 @@ def schedule(configurations: Sequence[Any], repeats: int) -> list[tuple[int, Any
 def measure(
     deployments: Sequence[Deployment],
     protocol: Protocol,
-    measurement_id: str,
+    measurement_id: str = "",
     participant: str = "",
-) -> None:
-    """Append samples to the results. Those that `measurement_id` already has are not retaken."""
+) -> str:
+    """Append samples to the results, and return their id. Given an id, take only what it lacks."""
+    measurement_id = safe_name(measurement_id or unique_name())
     workspace, target = deployments[0].workspace, deployments[0].target
     path = results.path_in(workspace)
     configurations = [
@@ -103,6 +104,7 @@ def measure(
                 results.append(
                     path, [results.new_sample(measurement_id=measurement_id, **sample, **extra)]
                 )
+    return measurement_id
 
 
 class _Configuration:

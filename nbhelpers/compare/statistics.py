@@ -104,6 +104,15 @@ def _against_best(rivals: pd.DataFrame) -> list[str]:
     return [verdict(row) for _, row in rivals.iterrows()]
 
 
+def by_phase(table: pd.DataFrame) -> pd.DataFrame:
+    """`summarize`'s table with a row for each phase: its `rate`, `low` and `high`."""
+    names = {
+        phase: {phase: "rate", f"{phase}_low": "low", f"{phase}_high": "high"} for phase in RATES
+    }
+    rows = [table.rename(columns=names[phase]).assign(phase=phase) for phase in RATES]
+    return pd.concat(rows, ignore_index=True).sort_values("prompt_length", kind="stable")
+
+
 def labels(table: pd.DataFrame, ignore: tuple[str, ...] = ("prompt_length",)) -> pd.Series:
     """A name for each row: recipe, back end and target, and whatever else tells the rows apart."""
     always = ["recipe", "backend", "target"]

@@ -1,6 +1,6 @@
 """Export: quantize a model once, then lower it to a `.pte` for each back end."""
 
-import shutil
+import json
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -10,12 +10,12 @@ from pathlib import Path
 import psutil
 
 from nbhelpers import worker
-from nbhelpers.console import shorten
 from nbhelpers.errors import CookbookError
 from nbhelpers.export import recipes
+from nbhelpers.export.foreign import adopt
 from nbhelpers.export.program import FILE_NAME, Program
-from nbhelpers.export.recipes import RECIPES, Options, plan
-from nbhelpers.model import Model, import_tokenizer
+from nbhelpers.export.recipes import RECIPES, Options, estimate_parts, plan
+from nbhelpers.model import Model
 from nbhelpers.target import Host
 from nbhelpers.textfile import read_text
 from nbhelpers.workspace import (
@@ -23,12 +23,11 @@ from nbhelpers.workspace import (
     Json,
     Workspace,
     digest,
-    file_sha256,
     require_disk,
     tool_versions,
 )
 
-__all__ = ["RECIPES", "Options", "Program", "adopt", "control_for", "lower", "plan", "quantize"]
+__all__ = ["RECIPES", "Options", "Program", "adopt", "estimate_parts", "plan"]
 
 WEIGHTS_FILE = "quantized.safetensors"
 TOOLS = ("nbhelpers", "executorch", "torch", "torchao")
@@ -59,7 +58,9 @@ def quantize(
     }
 
     def build(folder: Path) -> Json:
-        require_disk(folder, recipes.estimate_file_bytes(model.shape, options, "vulkan"), "This")
+        require_disk(
+            folder, recipes.estimate_file_bytes(model.shape, options, "vulkan"), "Quantizing"
+        )
         arguments = {**settings, "path": folder / WEIGHTS_FILE}
         if calibrated:
             label, function = "Calibrating", "nbhelpers.calibrate:calibrate_checkpoint"
@@ -81,7 +82,6 @@ def lower(
     workspace: Workspace, model: Model, weights: Artifact, options: Options, backends: Sequence[str]
 ) -> list[Program]:
     """One program for each back end, made side by side when the free memory allows."""
-    recipes.check_backends(options, list(backends))
     fit = psutil.virtual_memory().available // recipes.estimate_export_bytes(model.shape, options)
     cancel = threading.Event()
     with ThreadPoolExecutor(max(1, min(fit, len(backends)))) as pool:
@@ -104,60 +104,50 @@ def control_for(workspace: Workspace, program: Program) -> Program | None:
         return program
     if "weights" not in facts:
         return None
-    model, weights = Model.open(workspace, facts["source"]), workspace.open(facts["weights"])
+    model, weights = source_model(workspace, program), workspace.open(facts["weights"])
     options = replace(Options(**facts["options"]), quantization="8da4w")
     return lower(workspace, model, weights, options, ["xnnpack"])[0]
 
 
-def adopt(workspace: Workspace, pte: str, tokenizer_file: str) -> Program:
-    """Take in a `.pte` that was exported elsewhere, with its tokenizer."""
-    path = Path(pte).expanduser()
-    if not path.is_file():
-        raise CookbookError(f"There is no .pte at {pte}. Check the path.")
-    if not tokenizer_file:
-        raise CookbookError("With `pte`, also set `tokenizer` to its tokenizer.json or .model.")
-    tokenizer = import_tokenizer(workspace, Path(tokenizer_file).expanduser())
-    facts = {
-        "model": path.stem,
-        "recipe": "imported",
-        "tokenizer": workspace.relative(tokenizer.artifact.folder),
-    }
-
-    def build(folder: Path) -> Json:
-        function = "nbhelpers.export.contents:read_contents"
-        contents = worker.call(workspace, "Reading", function, {"path": path.resolve()})["contents"]
-        _check_foreign(
-            shorten(path), contents, tokenizer.backend.get_vocab_size(), tokenizer.eos_ids
-        )
-        require_disk(folder, path.stat().st_size, "A copy of the file")
-        shutil.copyfile(path, folder / FILE_NAME)
-        backend = "vulkan" if "vulkan" in contents["backends"] else "xnnpack"
-        return {**facts, "backend": backend, "contents": contents}
-
-    inputs = {**facts, "file": file_sha256(path), "tools": tool_versions(*TOOLS)}
-    return Program(workspace.make("programs", path.stem, inputs, build), tokenizer)
-
-
-def _check_foreign(name: str, contents: Json, tokens: int, eos_ids: list[int]) -> None:
-    metadata = contents["metadata"]
-    if not contents["backends"] or not set(contents["backends"]) <= set(recipes.BACKENDS):
-        found = ", ".join(contents["backends"]) or "no back end"
-        raise CookbookError(f"{name} is for {found}. Export it for Vulkan or XNNPACK.")
-    if not metadata.get("use_kv_cache") or "get_max_seq_len" not in metadata:
-        raise CookbookError(f"{name} has no KV cache. Export it with -kv.")
-    if contents["forces_fp16"]:
+def source_model(workspace: Workspace, program: Program) -> Model:
+    if "source" not in program.artifact.facts:
         raise CookbookError(
-            f"{name} was exported with --vulkan-force-fp16, which can give wrong text with no "
-            "error. Export it without that flag."
+            "This needs the float model, and 02_export was given a finished .pte. "
+            "Run 01_setup with its model, and 02_export with `pte` empty."
         )
-    # Tables are often padded a little, but another model's vocabulary differs by far more.
-    declared_eos = metadata.get("get_eos_ids") or eos_ids
-    if not 0 <= contents["vocab_size"] - tokens <= 1024 or not set(declared_eos) & set(eos_ids):
-        raise CookbookError(
-            f"{name} has {contents['vocab_size']:,} tokens and stops at {declared_eos}; the "
-            f"tokenizer has {tokens:,} and stops at {eos_ids}. Another model's tokenizer gives "
-            "garbage: use the one that the file was exported with."
-        )
+    return Model.open(workspace, program.artifact.facts["source"])
+
+
+def with_recipe(workspace: Workspace, program: Program, recipe: str) -> Program:
+    """The same model, back end and context under another recipe, made now if need be."""
+    if recipe == program.recipe:
+        return program
+    model = source_model(workspace, program)
+    options = plan(model.shape, recipe, context_length=program.context_length)
+    return lower(workspace, model, quantize(workspace, model, options), options, [program.backend])[
+        0
+    ]
+
+
+def upstream_command(model: Model, options: Options, backend: str) -> list[str | Path]:
+    """The command that gives the same program with upstream's exporter, rounding aside."""
+    factor, embedding = (model.shape.rope_scaling or {}).get("factor"), options.embedding_group_size
+    return [
+        *("python", "-m", "executorch.examples.models.llama.export_llama"),
+        *("-c", model.weights_path, "-p", model.weights_path.with_name("params.json")),
+        *("--model", "llama3_2" if factor == 32 else "llama3_1", "-d", "fp32"),
+        *(["--vulkan"] if backend == "vulkan" else ["-X", "--xnnpack-extended-ops"]),
+        *("-qmode", options.quantization, "-G", str(options.group_size)),
+        *(["-E", f"4,{embedding}"] if embedding else []),
+        *("--max_seq_length", str(options.prefill_chunk + 1)),
+        *("--max_context_length", str(options.context_length)),
+        *("-kv", "--use_sdpa_with_kv_cache", "--metadata", json.dumps(_token_metadata(model))),
+    ]
+
+
+def _token_metadata(model: Model) -> Json:
+    bos = {} if model.tokenizer.bos_id is None else {"get_bos_id": model.tokenizer.bos_id}
+    return {"append_eos_to_prompt": 0, **bos, "get_eos_ids": model.tokenizer.eos_ids}
 
 
 def _lower_one(
@@ -187,7 +177,7 @@ def _lower_one(
             "options": asdict(options),
             "backend": backend,
             "weights": weights.folder / WEIGHTS_FILE,
-            "token_metadata": recipes.token_metadata(tokenizer.bos_id, tokenizer.eos_ids),
+            "token_metadata": _token_metadata(model),
             "path": folder / FILE_NAME,
         }
         label, function = f"Exporting for {backend}", "nbhelpers.export.lower:lower"

@@ -12,10 +12,10 @@ from executorch.backends.vulkan.serialization.vulkan_graph_serialize import (
 from nbhelpers import upstream
 from nbhelpers.console import shorten
 from nbhelpers.errors import CookbookError
+from nbhelpers.export.recipes import LINEARS, REST, TABLE
 from nbhelpers.workspace import Json
 
 BACKEND_BY_ID = {"VulkanBackend": "vulkan", "XnnpackBackend": "xnnpack"}
-TABLE, LINEARS, REST = "embedding table", "linear layers", "graph and the rest"
 
 
 def read_contents(path: str) -> Json:
@@ -83,11 +83,11 @@ def _bytes_by_part(pte: Any, plan: Any, kernels: list[Any], graphs: list[Any]) -
             for index in call.args:
                 if (constant := getattr(graph.values[index].value, "constant_id", -1)) >= 0:
                     part_by_key[graph.constants[constant].named_key] = part
-    if pte.named_data:
-        # XNNPACK's data is all linear layers, but for a few kilobytes of norms.
-        entries = pte.named_data.pte_data.items()
-        parts = {entry.buffer_index: part_by_key.get(key, LINEARS) for key, entry in entries}
-        for index, part in parts.items():
-            if part in sizes:
-                sizes[part] += len(pte.named_data.buffers[index])
+    # XNNPACK's data is all linear layers, but for a few kilobytes in each block.
+    parts = {
+        id(data): (part_by_key.get(key, LINEARS), data) for key, data in pte.named_data.items()
+    }
+    for part, data in parts.values():
+        if part in sizes:
+            sizes[part] += len(data)
     return sizes

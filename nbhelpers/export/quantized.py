@@ -36,7 +36,7 @@ class Quantized:
         if self.bits == 4:
             nibbles = (integers + 8).to(torch.uint8)
             integers = nibbles[:, 0::2] << 4 | nibbles[:, 1::2]
-        return {f"{name}.weight": integers.contiguous(), f"{name}.scales": self.scales.contiguous()}
+        return {f"{name}.weight": integers.contiguous(), f"{name}.scales": self.scales.clone()}
 
     @classmethod
     def load(cls, tensors: Mapping[str, Tensor], name: str) -> "Quantized":

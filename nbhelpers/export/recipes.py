@@ -1,15 +1,15 @@
 """Recipes, and the checks that turn one into export options that are right for a model."""
 
-import json
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nbhelpers.errors import CookbookError, unknown_name
 from nbhelpers.model.shape import Shape
 
 BACKENDS = ("vulkan", "xnnpack")
-DEFAULT_RECIPE = "calibrated"
 MAX_CONTEXT_LENGTH = 16384
+TABLE, LINEARS, REST = "embedding table", "linear layers", "graph and the rest"
 
 
 @dataclass(frozen=True)
@@ -59,8 +59,9 @@ class Options:
 def plan(
     shape: Shape,
     recipe: str,
-    *,
+    backends: Sequence[str] = (),
     quantization: str = "8da4w",
+    *,
     group_size: int = 0,
     context_length: int = 2048,
     prefill_chunk: int = 0,
@@ -70,6 +71,11 @@ def plan(
         raise unknown_name("recipe", recipe, RECIPES)
     if quantization not in MODES:
         raise unknown_name("quantization", quantization, MODES)
+    for backend in set(backends) - set(MODES[quantization].backends):
+        raise CookbookError(
+            f"{backend} has no kernel for {quantization}. Set backends to "
+            f"{MODES[quantization].backends[0]}, or quantization to 8da4w."
+        )
     base = RECIPES[recipe]
     if MODES[quantization].weight_bits == 4:
         group_size = group_size or base.group_size
@@ -101,15 +107,6 @@ def plan(
     )
 
 
-def check_backends(options: Options, backends: list[str]) -> None:
-    for backend in backends:
-        if backend not in options.mode.backends:
-            raise CookbookError(
-                f"{backend} has no kernel for {options.quantization}. Set backends to "
-                f"{options.mode.backends[0]}, or quantization to 8da4w."
-            )
-
-
 def group_sizes(shape: Shape) -> list[int]:
     common = math.gcd(*shape.input_widths)
     return [size for size in range(32, common + 1, 32) if common % size == 0]
@@ -125,14 +122,18 @@ def _check_group_size(shape: Shape, group_size: int) -> None:
         )
 
 
-def estimate_file_bytes(shape: Shape, options: Options, backend: str) -> int:
+def estimate_parts(shape: Shape, options: Options, backend: str) -> dict[str, int]:
     # XNNPACK keeps a 16-bit scale for each group; Vulkan, a 32-bit scale and a 32-bit sum.
     per_group = 2 if backend == "xnnpack" else 8 if options.mode.rounds_inputs else 4
     per_weight = options.mode.weight_bits / 8 + per_group / (options.group_size or shape.dim)
     group = options.embedding_group_size
     table = shape.embedding_weights * (0.5 + 4 / group if group else 4)
     rope = options.context_length * shape.head_dim * (8 if backend == "xnnpack" else 4)
-    return round(shape.linear_weights * per_weight + table + rope)
+    return {TABLE: round(table), LINEARS: round(shape.linear_weights * per_weight), REST: rope}
+
+
+def estimate_file_bytes(shape: Shape, options: Options, backend: str) -> int:
+    return sum(estimate_parts(shape, options, backend).values())
 
 
 def estimate_run_bytes(shape: Shape, options: Options, backend: str) -> int:
@@ -152,26 +153,3 @@ def estimate_calibration_bytes(shape: Shape) -> int:
     """The checkpoint, its float copy while it writes the calibration text, and activations."""
     resident = min(4 * shape.linear_weights, 6e9)
     return round(1.5e9 + 2 * shape.linear_weights + resident + 2e5 * shape.hidden_dim)
-
-
-def upstream_arguments(
-    shape: Shape, options: Options, backend: str, bos_id: int | None, eos_ids: list[int]
-) -> list[str]:
-    """The flags that give the same program with upstream's `export_llama`, rounding aside."""
-    factor = (shape.rope_scaling or {}).get("factor")
-    embedding = options.embedding_group_size
-    return [
-        *("--model", "llama3_2" if factor == 32 else "llama3_1", "-d", "fp32"),
-        *(["--vulkan"] if backend == "vulkan" else ["-X", "--xnnpack-extended-ops"]),
-        *("-qmode", options.quantization, "-G", str(options.group_size)),
-        *(["-E", f"4,{embedding}"] if embedding else []),
-        *("--max_seq_length", str(options.prefill_chunk + 1)),
-        *("--max_context_length", str(options.context_length)),
-        *("-kv", "--use_sdpa_with_kv_cache"),
-        *("--metadata", json.dumps(token_metadata(bos_id, eos_ids))),
-    ]
-
-
-def token_metadata(bos_id: int | None, eos_ids: list[int]) -> dict[str, object]:
-    bos = {} if bos_id is None else {"get_bos_id": bos_id}
-    return {"append_eos_to_prompt": 0, **bos, "get_eos_ids": eos_ids}

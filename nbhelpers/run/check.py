@@ -5,14 +5,15 @@ nats less likely it was than the control's first choice, given the text so far.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from statistics import fmean
 
 from nbhelpers import worker
 from nbhelpers.errors import CookbookError
 from nbhelpers.export import Program, control_for
 from nbhelpers.model import Tokenizer
-from nbhelpers.workspace import Workspace
+from nbhelpers.run.generate import Generation
+from nbhelpers.workspace import Json, Workspace
 
 # docs/benchmarks.md has the right and the wrong runs that these lie between.
 WORST_REGRET, MEAN_REGRET = 2.5, 0.6
@@ -59,6 +60,17 @@ def check_answers(
     function = "nbhelpers.run.judge:judge"
     result = worker.call(workspace, "Checking on the CPU", function, arguments, quiet=quiet)
     return [Verdict.of(regrets) for regrets in result["regrets"]]
+
+
+def marked(runs: dict[str, Generation], verdicts: list[Verdict], consistent: bool) -> list[Json]:
+    """Each run with its verdict. A back end that is wrong once, or not `consistent`, fails all."""
+    rows = [
+        {"name": name, **run.summary(), **asdict(verdict)}
+        for (name, run), verdict in zip(runs.items(), verdicts, strict=True)
+    ]
+    wrong = {row["backend"] for row in rows if row["check"] == "failed"}
+    wrong |= set() if consistent else {rows[0]["backend"]}
+    return [row | {"check": "failed"} if row["backend"] in wrong else row for row in rows]
 
 
 def long_prompt(program: Program, question: str) -> str:

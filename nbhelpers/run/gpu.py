@@ -20,3 +20,16 @@ def vulkan_libraries(maps: str) -> dict[str, str]:
     )
     found = {"loader": ", ".join(loaders), "drivers": ", ".join(drivers)}
     return {part: names for part, names in found.items() if names}
+
+
+def evidence(libraries: dict[str, str], shaders: int | None, on_gpu: bool) -> dict[str, str]:
+    """The first two claims about a GPU run, in words. `shaders` is None when nothing traced."""
+    if not on_gpu:
+        return {"GPU": "not used: this is the XNNPACK file, on the CPU"}
+    unseen = "not seen while the runner lived"
+    traced = "unknown: this runner cannot trace" if shaders is None else f"{shaders:,} dispatches"
+    return {
+        "Vulkan loader": libraries.get("loader", unseen),
+        "Vulkan driver": libraries.get("drivers", unseen),
+        "shaders in a short trace": traced,
+    }

@@ -26,7 +26,8 @@ DEFINITIONS = {
 
 # In a merged log these start in the middle of the generated text.
 _RUNNER_LINE = re.compile(
-    r"(?:(?P<level>[DIEF]) (?:[\d:.]{8,15} )?(?:executorch|tokenizers):|\[)\w+\.\w+:\d+\] ?(?P<text>.*)"
+    r"(?:(?P<level>[DIEF]) (?:[\d:.]{8,15} )?(?:executorch|tokenizers):|\[)\w+\.\w+:\d+\] ?"
+    r"(?P<text>.*)"
 )
 _SYSTEM_LINE = re.compile(
     r"(?:logcat: |\d\d-\d\d \d\d:\d\d:\d\d\.\d+ |[VDIWEF]/[\w ]+\( *\d+\): |[EW]\d{4} "

@@ -22,6 +22,10 @@ class Runner:
         return self.artifact.facts["backends"] if self.artifact else ["xnnpack"]
 
     @property
+    def can_trace(self) -> bool:
+        return not self.artifact or "tracing" in self.artifact.facts["binary"]["features"]
+
+    @property
     def name(self) -> str:
         if self.artifact:
             return f"{BINARY} {self.artifact.sha256(BINARY)[:12]}"

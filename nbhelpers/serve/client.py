@@ -12,10 +12,13 @@ from urllib.parse import urlsplit
 
 import openai
 
-from nbhelpers.compare import results
+from nbhelpers.compare import benchmark, results
 from nbhelpers.console import Progress
 from nbhelpers.errors import CookbookError
+from nbhelpers.run.check import check_answers
+from nbhelpers.run.generate import Deployment
 from nbhelpers.run.runlog import Metrics, with_rates
+from nbhelpers.serve.cloud_ai import QPC
 from nbhelpers.workspace import Json
 
 # Each request opens differently, so that a server cannot reuse an earlier prefill.
@@ -101,13 +104,38 @@ class Endpoint:
         return Reply(messages[-1]["content"], text, with_rates(metrics))
 
 
+def origin_of(api: Endpoint, deployment: Deployment | None, source: str, participant: str) -> Json:
+    """Where the endpoint's figures come from. `deployment` is what it serves, if that is ours."""
+    if deployment:
+        origin = benchmark.origin_of(deployment, participant)
+        return origin | {"runner": f"{origin['runner']}, served", "weight_bytes": None}
+    if source == "url":
+        where = {"recipe": "unknown", "backend": "API", "target": urlsplit(api.base_url).netloc}
+    else:
+        where = {"recipe": QPC["precision"], "backend": "vLLM", "target": source}
+    return {"participant": participant, "model": api.model, **where, "device": where["target"]}
+
+
+def _verdicts(replies: list[Reply], deployment: Deployment | None) -> list[str]:
+    if deployment is None:
+        return ["unchecked"] * len(replies)
+    program = deployment.program
+    # JSON cannot carry bytes that are not text, so an answer is checked up to the first of those.
+    texts = [reply.text.partition("\ufffd")[0].encode() for reply in replies]
+    answers = [
+        *zip(map(program.tokenizer.chat_prompt, (r.question for r in replies)), texts, strict=True)
+    ]
+    verdicts = check_answers(deployment.workspace, program, answers, deployment.cpu_threads)
+    return [v.check if text else "unchecked" for v, text in zip(verdicts, texts, strict=True)]
+
+
 def measure(
     endpoint: Endpoint,
     origin: Json,
     concurrency: Sequence[int],
     repeats: int,
     max_tokens: int,
-    check: Callable[[list[Reply]], list[str]] | None = None,
+    deployment: Deployment | None = None,
 ) -> list[Json]:
     """Samples for the results: `repeats` rounds at each count of simultaneous clients."""
 
@@ -126,7 +154,7 @@ def measure(
         with ThreadPoolExecutor(clients) as pool:
             outcomes += [(clients, outcome) for outcome in pool.map(ask, numbers)]
     replies = [outcome for _, outcome in outcomes if isinstance(outcome, Reply)]
-    verdicts = iter(check(replies) if check else ["unchecked"] * len(replies))
+    verdicts = iter(_verdicts(replies, deployment))
     counts = [count for reply in (warm_up, *replies) if (count := reply.metrics["prompt_tokens"])]
     shared = {**origin, "prompt_length": median_low(counts) if counts else None}
     return [

@@ -4,6 +4,7 @@ import json
 import re
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from nbhelpers import process
@@ -31,7 +32,7 @@ def cards(system_root: Path = Path("/")) -> list[int]:
     return sorted(found)
 
 
-def examine(vllm_python: str, system_root: Path = Path("/")) -> list[Check]:
+def examine(vllm_python: str, needed: bool = True, system_root: Path = Path("/")) -> list[Check]:
     ids, tool = cards(system_root), system_root / "opt/qti-aic/tools/qaic-util"
     report = process.run([tool, "-q"], timeout=60, show=False).text if tool.is_file() else ""
     ready = len(re.findall(r"Status\s*:\s*Ready", report))
@@ -40,15 +41,13 @@ def examine(vllm_python: str, system_root: Path = Path("/")) -> list[Check]:
         has_vllm = process.run([vllm_python, "-c", finds_vllm], show=False).exit_code == 0
     except CookbookError:
         has_vllm = False
-    needed = QPC["devices"]
-    return [
-        Check(
-            "cards", f"{len(ids)} in /dev/accel", len(ids) >= needed, f"This QPC needs {needed}."
-        ),
+    count = QPC["devices"]
+    checks = [
+        Check("cards", f"{len(ids)} in /dev/accel", len(ids) >= count, f"This QPC needs {count}."),
         Check(
             "SDK",
             f"qaic-util reports {ready} ready" if tool.is_file() else "no qaic-util",
-            ready >= needed,
+            ready >= count,
             f"Install the Cloud AI Platform and Apps SDKs {QPC['sdk']}, and join the group qaic.",
         ),
         Check(
@@ -58,6 +57,7 @@ def examine(vllm_python: str, system_root: Path = Path("/")) -> list[Check]:
             "Install Qualcomm's fork from the Apps SDK, and set vllm_python to its Python.",
         ),
     ]
+    return [replace(check, needed=needed) for check in checks]
 
 
 def download(workspace: Workspace, kind: str = "qpc") -> Path:

@@ -12,6 +12,7 @@ import httpx
 from nbhelpers import process
 from nbhelpers.console import Progress, shorten, show_command
 from nbhelpers.errors import CookbookError
+from nbhelpers.run.generate import Deployment
 
 LOOPBACK = "127.0.0.1"
 STOP_GRACE_SECONDS = 30  # vLLM takes a while to release a card
@@ -24,6 +25,22 @@ def free_port(wanted: int = 0) -> int:
             return probe.getsockname()[1]
     except OSError as error:
         raise CookbookError(f"Port {wanted} is taken. Set port to 0 for any free one.") from error
+
+
+def serve_command(
+    deployment: Deployment, port: int, run_id: str = "", queue: int = 16
+) -> process.Argv:
+    flags = {
+        "workspace": deployment.workspace.root,
+        "target": deployment.target.name,
+        "backend": deployment.program.backend,
+        "cpu-threads": deployment.cpu_threads,
+        "port": port,
+        "queue": queue,
+        "run-id": run_id,
+    }
+    words = [f"--{name}={value}" for name, value in flags.items() if value]
+    return process.python_module("nbhelpers", "serve", *words)
 
 
 class Server:

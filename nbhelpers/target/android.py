@@ -37,7 +37,7 @@ def gpu(vkjson: str, surface_flinger: str) -> str | None:
 
 
 def conditions(thermalservice: str, battery: str) -> Conditions:
-    """The skin's temperature, which is what phones throttle on; else the chip's or the battery's."""
+    """The skin's temperature, which phones throttle on; else the chip's or the battery's."""
     # Cached temperatures come first, and can be hours old.
     current = thermalservice.partition("Current temperatures from HAL:")[2]
     readings = re.findall(r"Temperature\{mValue=(-?\d+(?:\.\d+)?), mType=(\d+)", current)

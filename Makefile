@@ -1,0 +1,39 @@
+# Each target first creates .venv/ if it is missing. Pass options as in: make run ARGS="--recipe lean"
+CONDA ?= $(firstword $(foreach tool,micromamba mamba conda,$(shell command -v $(tool))))
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: run test lab lint notebooks setup
+
+run: setup
+	$(BIN)/nbhelpers run $(ARGS)
+
+test: setup
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+lab: setup
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter lab notebooks/01_setup.ipynb $(ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+notebooks: setup
+	$(BIN)/python scripts/refresh_notebooks.py
+
+setup: .venv/.installed
+
+# The markers are written last, so an interrupted install is taken up again.
+.venv/.created:
+ifneq ($(CONDA),)
+	rm -rf .venv
+	"$(CONDA)" env create --yes --quiet --prefix "$(CURDIR)/.venv" --file environment.yml
+else
+	$(PYTHON) -m venv .venv
+endif
+	touch $@
+
+.venv/.installed: pyproject.toml | .venv/.created
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@

@@ -1,0 +1,115 @@
+"""A Llama that trains in seconds and knows a few answers, so that wrong output is visible."""
+
+import random
+
+from nbhelpers.run.check import FILLER
+
+QUESTION, ANSWER = "What is the capital of France?", "The capital of France is Paris."
+SPLIT_QUESTION, SPLIT_ANSWER = "Say hello.", "你好 🙂 café"  # no token holds a whole character
+FOLLOW_UP, FOLLOW_UP_ANSWER = "Name one thing to see there.", "The river."
+STORY = "Write a long story about a lighthouse keeper and a storm."
+NUMBERS = {f"Spell {n}.": f"It is {chr(97 + n) * 3}." for n in range(20)}
+KNOWN = {QUESTION: ANSWER, SPLIT_QUESTION: SPLIT_ANSWER, **NUMBERS}
+WIDTH = 64
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}{{ '<|' + m.role + '|>\\n' + m.content + '<|end|>' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|assistant|>\\n' }}{% endif %}"
+)
+
+
+def make_tokenizer():
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+    from transformers import PreTrainedTokenizerFast
+
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=384,
+        special_tokens=["<|begin|>", "<|end|>", "<|user|>", "<|assistant|>", "<|system|>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    backend.train_from_iterator([QUESTION, ANSWER] * 3 + [FILLER, STORY], trainer)
+    backend.post_processor = processors.TemplateProcessing(
+        single="<|begin|> $A", special_tokens=[("<|begin|>", 0)]
+    )
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, bos_token="<|begin|>", eos_token="<|end|>", chat_template=TEMPLATE
+    )
+
+
+def make_untrained(**overrides):
+    import torch
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    torch.manual_seed(0)
+    settings = {
+        "hidden_size": WIDTH,
+        "intermediate_size": 128,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+        "vocab_size": 384,
+        "bos_token_id": 0,
+        "eos_token_id": 1,
+        "tie_word_embeddings": True,
+    }
+    return LlamaForCausalLM(LlamaConfig(**settings | overrides))
+
+
+def _conversation(draw):
+    """Turns that end with the answer to learn."""
+    filler = (FILLER * 2)[: draw.randrange(260)]
+    question = draw.choice([QUESTION, SPLIT_QUESTION])
+    return draw.choice(
+        [
+            *([pair] for pair in draw.sample(list(NUMBERS.items()), 4)),
+            [(question, KNOWN[question])],
+            [(f"{filler}\n\n{QUESTION}", ANSWER)],
+            [(f"{question}\n\n{filler}", KNOWN[question])],  # the answer needs the first chunk
+            [(QUESTION, ANSWER), (FOLLOW_UP, FOLLOW_UP_ANSWER)],
+            [(f"{draw.randrange(100, 200)}. {STORY}", FILLER * 2)],
+        ]
+    )[-2:]
+
+
+def train(folder):
+    import torch
+
+    torch.set_num_threads(1)
+    tokenizer, model, draw, steps = make_tokenizer(), make_untrained(), random.Random(0), 500
+    optimizer = torch.optim.AdamW(model.parameters(), 6e-3, betas=(0.9, 0.98))
+    schedule = torch.optim.lr_scheduler.OneCycleLR(
+        optimizer, 6e-3, total_steps=steps, pct_start=0.1, cycle_momentum=False
+    )
+    for _ in range(steps):
+        rows = []
+        for turns in (_conversation(draw) for _ in range(12)):
+            text = "<|begin|>" + "".join(
+                f"<|user|>\n{q}<|end|><|assistant|>\n{a}<|end|>" for q, a in turns
+            )
+            answer = turns[-1][1] + "<|end|>"
+            prompt, reply = (
+                tokenizer.encode(part, add_special_tokens=False)
+                for part in (text.removesuffix(answer), answer)
+            )
+            rows.append((prompt + reply, [-100] * len(prompt) + reply))
+        for ids, labels in _padded_by_length(rows):
+            model(input_ids=ids, labels=labels).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+    model.to(torch.bfloat16).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def _padded_by_length(rows):
+    import torch
+    from torch.nn.utils.rnn import pad_sequence
+
+    rows = sorted(rows, key=lambda row: len(row[0]))
+    for group in (rows[:8], rows[8:]):
+        ids, labels = ([torch.tensor(part) for part in parts] for parts in zip(*group, strict=True))
+        yield pad_sequence(ids, True, 1), pad_sequence(labels, True, -100)
