@@ -48,6 +48,7 @@ def sample_rows(
             block = blocks[layer] if resident else reference.block_weights(weights, layer)
             hidden = reference.run_block(shape, block, hidden, cache[layer], position)
         logits = reference.rms_norm(shape, hidden[:, 0], weights["norm.weight"]) @ output.T
+        logits[::2, tokenizer.eos_ids] = -torch.inf  # or a document soon turns into a chat
         cumulative = logits.softmax(-1).cumsum(-1)
         draws = torch.rand(rows, 1, generator=generator) * cumulative[:, -1:]
         drawn = torch.searchsorted(cumulative, draws)[:, 0]

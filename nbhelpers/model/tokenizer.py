@@ -7,7 +7,6 @@ seen, because the runner's `--num_bos` does nothing with a `tokenizer.json`.
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -22,8 +21,6 @@ os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 Messages = Sequence[Mapping[str, str]]
-# Llama 3.2's template writes today's date into the prompt. This is its own fallback date.
-TEMPLATE_DATE = date(2024, 7, 26)
 
 
 @dataclass(frozen=True)
@@ -87,7 +84,6 @@ class Tokenizer:
                 list(conversation),
                 tokenize=False,
                 add_generation_prompt=True,
-                strftime_now=TEMPLATE_DATE.strftime,
             )
         except jinja2.TemplateError as error:
             raise CookbookError(f"The chat template refused these messages: {error}") from error

@@ -2,7 +2,9 @@
 
 import base64
 import json
+import re
 import sys
+from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +41,7 @@ LLAMA3_TEMPLATE = (
 )
 # A base model has no chat format: it continues whatever text it is given.
 PLAIN_TEMPLATE = "{{ messages | map(attribute='content') | join('\\n') }}"
+TEMPLATE_DATE = date(2024, 7, 26)  # the one that Llama 3.2's template falls back on
 PROBE_TEXT = "It's 2024:\n\n  naïve café, 你好 🙂\tend."
 
 
@@ -62,7 +65,7 @@ def import_tokenizer(workspace: Workspace, path: Path) -> Tokenizer:
         for_runner = stored | {"decoder": spelling.DECODER} if is_byte_level else stored
         for name, content in (("tokenizer.json", stored), ("runner_tokenizer.json", for_runner)):
             (folder / name).write_text(json.dumps(content, ensure_ascii=False), "utf-8")
-        (folder / "chat_template.jinja").write_text(template or PLAIN_TEMPLATE, "utf-8")
+        (folder / "chat_template.jinja").write_text(_undated(template or PLAIN_TEMPLATE), "utf-8")
         _check_runner_agrees(folder / "runner_tokenizer.json", named.get("eos_token", ""))
         return {
             "bos": named["bos_token"] if wants_bos else "",
@@ -74,6 +77,12 @@ def import_tokenizer(workspace: Workspace, path: Path) -> Tokenizer:
         }
 
     return Tokenizer(workspace.make("tokenizers", "tokenizer", inputs, build))
+
+
+def _undated(template: str) -> str:
+    """A template that writes today's date would give another prompt, and answer, each day."""
+    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+    return re.sub(call, lambda match: json.dumps(TEMPLATE_DATE.strftime(match[2])), template)
 
 
 Imported = tuple[tokenizers.Tokenizer, str | None, dict[str, str], list[int]]

@@ -1,0 +1,45 @@
+"""Give the committed notebooks the outputs of a real default run: `make notebooks`.
+
+Run it from the top of the checkout, on an idle machine.
+"""
+
+import sys
+from pathlib import Path
+
+import nbformat
+
+from nbhelpers import pipeline, sweep
+from nbhelpers.notes import MAIN_JOB, STEPS
+
+WORKSPACE = "workspace"
+
+
+def keep_outputs(executed: Path) -> None:
+    path, ran = pipeline.NOTEBOOKS / executed.name, nbformat.read(executed, 4)
+    notebook, ran_by_id = nbformat.read(path, 4), {cell.id: cell for cell in ran.cells}
+    code_cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    for count, cell in enumerate(code_cells, 1):
+        cell.execution_count, cell.outputs = count, []
+        for output in ran_by_id[cell.id].outputs:
+            if (
+                output.output_type == "stream"
+                and cell.outputs
+                and cell.outputs[-1].get("name") == output.name
+            ):
+                cell.outputs[-1].text += output.text  # streamed text arrives a token at a time
+            else:
+                cell.outputs.append(output)
+    nbformat.write(notebook, path)
+
+
+def main() -> None:
+    main_job = pipeline.run(WORKSPACE, {})
+    if sweep.sweep("benchmarks/grid.yaml", WORKSPACE):
+        sys.exit("The sweep failed.")
+    the_rest = pipeline.run(WORKSPACE, {}, [step for step in STEPS if step not in MAIN_JOB])
+    for executed in (*main_job.glob("*.ipynb"), *the_rest.glob("*.ipynb")):
+        keep_outputs(executed)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+const char *flags(void) { return "prompt_file etdump_path"; }

@@ -1,0 +1,1 @@
+int dump(void) { return 0; }

@@ -1,0 +1,216 @@
+"""All of the Cloud AI 100 path that needs no card: the archive, the command and the process."""
+
+import io
+import random
+import sys
+import tarfile
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from nbhelpers.errors import CookbookError
+from nbhelpers.serve import archive, cloud_ai, launch
+from nbhelpers.workspace import Workspace
+
+PROGRAM = random.Random(0).randbytes(600_000)
+
+
+def tar_gz(name="model/qpc/programqpc.bin", link_to=None):
+    buffer, entry = io.BytesIO(), tarfile.TarInfo(name)
+    if link_to:
+        entry.type, entry.linkname = tarfile.SYMTYPE, link_to
+    else:
+        entry.size = len(PROGRAM)
+    with tarfile.open(fileobj=buffer, mode="w:gz") as tar:
+        tar.addfile(entry, io.BytesIO(PROGRAM))
+    return buffer.getvalue()
+
+
+class Files(BaseHTTPRequestHandler):
+    """Serves `body`. Each entry of `cuts` hangs up on one request after that many bytes."""
+
+    def do_GET(self):
+        server, wanted = self.server, self.headers.get("Range")
+        same = self.headers.get("If-Range", server.etag) == server.etag
+        start = int(wanted[6:-1]) if wanted and server.ranges and same else 0
+        server.starts.append(start)
+        self.send_response(206 if start else 200)
+        if start:
+            self.send_header(
+                "Content-Range", f"bytes {start}-{len(server.body) - 1}/{len(server.body)}"
+            )
+        self.send_header("Content-Length", str(len(server.body) - start))
+        self.send_header("ETag", server.etag)
+        self.end_headers()
+        self.wfile.write(server.body[start:][: server.cuts.pop(0) if server.cuts else None])
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    monkeypatch.setattr(archive, "ATTEMPTS_WITHOUT_PROGRESS", 1)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
+        server.body, server.etag, server.ranges, server.cuts, server.starts = (
+            tar_gz(),
+            '"1"',
+            True,
+            [],
+            [],
+        )
+        url, space = (
+            f"http://127.0.0.1:{server.server_port}/qpc.tar.gz",
+            Workspace(tmp_path / "a b"),
+        )
+        server.fetch, server.space = lambda size=1e6: archive.fetch(space, url, size), space
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+def program_in(artifact):
+    return (cloud_ai.find_qpc(artifact.folder) / "programqpc.bin").read_bytes()
+
+
+def test_a_cut_download_resumes_within_a_run_and_between_runs(site):
+    site.cuts = [100_000, 150_000, 0]
+    with pytest.raises(CookbookError, match="goes on from where it stopped"):
+        site.fetch()
+    assert program_in(site.fetch()) == PROGRAM
+    assert site.starts == [0, 100_000, 250_000, 250_000] and site.fetch().reused
+
+
+def test_a_server_that_ignores_ranges_still_gives_the_right_file(site):
+    site.ranges, site.cuts = False, [100_000]
+    assert program_in(site.fetch()) == PROGRAM and site.starts == [0, 0]
+
+
+def test_a_file_that_changed_is_not_spliced_onto_the_old_one(site):
+    site.body, site.cuts = tar_gz("old")[::-1], [100_000, 0]
+    with pytest.raises(CookbookError):
+        site.fetch()
+    site.body, site.etag = tar_gz(), '"2"'
+    assert program_in(site.fetch()) == PROGRAM
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        (tar_gz()[:300_000], "truncated"),
+        (tar_gz()[:-4], "truncated"),
+        (b"<html>Sign in to the Wi-Fi</html>", "truncated or damaged"),
+        (tar_gz("../../escaped"), "unsafe"),
+        (tar_gz("/escaped"), "unsafe"),
+        (tar_gz("link", link_to="../../.."), "unsafe"),
+    ],
+    ids=range(6),
+)
+def test_a_bad_archive_is_refused_and_leaves_nothing(site, tmp_path, body, message):
+    site.body = body
+    with pytest.raises(CookbookError, match=message):
+        site.fetch()
+    assert site.space.artifacts("archives") == [] and not list(tmp_path.rglob("escaped"))
+    site.body = tar_gz()
+    assert program_in(site.fetch()) == PROGRAM
+
+
+def test_the_disk_is_checked_before_the_first_byte(site):
+    with pytest.raises(CookbookError, match="of disk"):
+        site.fetch(1e16)
+    assert site.starts == []
+
+
+def test_the_command_restates_the_qpc(site):
+    qpc = cloud_ai.find_qpc(site.fetch().folder)  # under a path with a space
+    assert cloud_ai.vllm_command(qpc, 8000, [2, 3]) == [
+        *[
+            "python3",
+            "-m",
+            "vllm.entrypoints.openai.api_server",
+            "--host",
+            "127.0.0.1",
+            "--port",
+            "8000",
+        ],
+        *[
+            "--model",
+            "meta-llama/Llama-3.2-3B-Instruct",
+            "--device-group",
+            "2,3",
+            "--max-model-len",
+            "8192",
+        ],
+        *["--max-seq-len-to-capture", "128", "--max-num-seqs", "1", "--quantization", "mxfp6"],
+        *["--kv-cache-dtype", "mxint8", "--override-qaic-config"],
+        f"num_cores:16 qpc_path:{qpc} ccl_enabled:True comp_ctx_lengths_prefill=1024,2048,4096,8192 "
+        "comp_ctx_lengths_decode=1024,2048,4096,8192",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"context_length": 4096}, "compiled into this QPC as 8192"),
+        ({"batch_size": 4}, "compiled into this QPC as 1"),
+        ({"device_ids": [0]}, "exactly 2"),
+        ({"device_ids": [1, 1]}, "exactly 2"),
+        ({"qpc_path": "/a=b"}, "cannot parse"),
+    ],
+)
+def test_a_value_that_contradicts_the_qpc_is_refused(options, message):
+    with pytest.raises(CookbookError, match=message):
+        cloud_ai.vllm_command(**{"qpc_path": "/qpc", "port": 8000} | options)
+
+
+def test_cards_and_the_sdk_are_detected(tmp_path):
+    assert [check.ok for check in cloud_ai.examine(sys.executable, system_root=tmp_path)] == [
+        False
+    ] * 3
+    for number, driver in enumerate(["intel_vpu", "qaic", "qaic"]):
+        for folder in (f"dev/accel/accel{number}", f"sys/class/accel/accel{number}/device", driver):
+            (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"sys/class/accel/accel{number}/device/driver").symlink_to(tmp_path / driver)
+    tool = tmp_path / "opt/qti-aic/tools/qaic-util"
+    tool.parent.mkdir(parents=True)
+    tool.write_text("#!/bin/sh\nprintf 'QID 1\\n\\tStatus:Ready\\nQID 2\\n\\tStatus:Ready\\n'\n")
+    tool.chmod(0o755)
+    assert cloud_ai.cards(tmp_path) == [1, 2]
+    assert [check.ok for check in cloud_ai.examine(sys.executable, system_root=tmp_path)] == [
+        True,
+        True,
+        False,
+    ]
+
+
+def test_a_server_is_awaited_and_stopped_and_its_port_is_not_shared(tmp_path):
+    (tmp_path / "v1").mkdir()
+    (tmp_path / "v1/models").write_text("{}")
+    port = launch.free_port()
+    late = [
+        "sh",
+        "-c",
+        'sleep 1; exec "$@"',
+        "-",
+        sys.executable,
+        "-m",
+        "http.server",
+        str(port),
+        "-b",
+        "127.0.0.1",
+        "-d",
+        tmp_path,
+    ]
+    server = launch.Server(late, port, tmp_path / "log")
+    with pytest.raises(CookbookError, match="is taken"):
+        launch.Server(late, port, tmp_path / "log")
+    server.stop()
+    assert server.process.poll() is not None and launch.free_port(port) == port
+
+
+def test_a_server_that_dies_early_or_never_answers_is_explained(tmp_path):
+    port = launch.free_port()
+    with pytest.raises(CookbookError, match=r"(?s)exited with code 1.*No module named 'vllm'"):
+        launch.Server(
+            cloud_ai.vllm_command("/qpc", port, python=sys.executable), port, tmp_path / "a"
+        )
+    with pytest.raises(CookbookError, match=r"(?s)not ready after 1 seconds.*loading"):
+        launch.Server(["sh", "-c", "echo loading; sleep 97"], port, tmp_path / "b", timeout=1)

@@ -1,0 +1,146 @@
+import csv
+import io
+import json
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support import nbhelpers
+
+from nbhelpers.compare import benchmark, results, statistics
+from nbhelpers.errors import CookbookError
+
+
+def sample(recipe="lean", decode=50.0, **fields):
+    rates = {"decode_tokens_per_second": decode, "prefill_tokens_per_second": 10 * decode}
+    origin = {
+        "model": "m",
+        "recipe": recipe,
+        "backend": "xnnpack",
+        "target": "host",
+        "participant": "",
+    }
+    usual = {"prompt_length": 128, "generation_length": 64, "check": "passed", "kl": 0.2}
+    return results.new_sample(**origin | rates | usual | fields)
+
+
+def test_the_notebook_stores_each_sample_with_its_origin(complete):
+    samples = pd.read_json(complete / "results.jsonl", lines=True, dtype=False)
+    assert samples.groupby("recipe").size().to_dict() == {"calibrated": 2, "lean": 2}
+    assert samples["repeat"].tolist() == [0, 0, 1, 1]  # interleaved
+    fixed = samples[["format", "prompt_tokens", "generated_tokens", "check", "executorch_version"]]
+    assert fixed.drop_duplicates().to_numpy().tolist() == [[1, 16, 7, "passed", "1.5.1"]]
+    assert samples["program_sha256"].nunique() == 2 and (samples["kl"] > 0).all()
+
+
+def test_the_interval_holds_the_true_median_as_often_as_it_claims():
+    draws = np.random.default_rng(0).exponential(size=(1000, 12))
+    intervals = [statistics.median_interval(pd.Series(row)) for row in draws]
+    assert 0.9 < np.mean([low <= np.log(2) <= high for low, high in intervals]) < 0.99
+    assert np.isnan(statistics.median_interval(pd.Series([1.0, 2, 3, 4]))).all()
+
+
+def test_noise_is_not_ranked_and_a_wrong_answer_never_wins():
+    kinds = {
+        "best": (100, {}),
+        "close": (98, {}),
+        "slow": (50, {}),
+        "slow but better": (50, {"kl": 0.05}),
+        "fast and wrong": (500, {"check": "failed"}),
+    }
+    samples = [
+        sample(name, rate + noise, **more)
+        for name, (rate, more) in kinds.items()
+        for noise in range(-2, 3)
+    ]
+    table = statistics.summarize(pd.DataFrame(samples))
+    assert table["decode_vs_best"].tolist() == [
+        "fastest",
+        "within the noise",
+        "50% slower",
+        "50% slower",
+        "",
+    ]
+    assert table["unbeaten"].tolist() == [True, True, False, True, False]
+    assert statistics.leaderboard(table)["check"].tolist()[-1] == "failed"
+
+
+def test_rows_that_differ_in_anything_get_different_names():
+    samples = [sample(group_size=32), sample(group_size=64), sample("calibrated", group_size=64)]
+    assert statistics.labels(statistics.summarize(pd.DataFrame(samples))).tolist() == [
+        "lean · xnnpack · host · group_size 32",
+        "lean · xnnpack · host · group_size 64",
+        "calibrated · xnnpack · host",
+    ]
+
+
+def test_every_round_has_each_configuration_once_in_a_changing_order():
+    turns = benchmark.schedule("abcd", 5)
+    rounds = ["".join(name for repeat, name in turns if repeat == n) for n in range(5)]
+    assert {"".join(sorted(order)) for order in rounds} == {"abcd"} and len(set(rounds)) > 1
+
+
+def test_killing_the_writer_loses_no_finished_sample(tmp_path):
+    path = tmp_path / "results.jsonl"
+    script = (
+        "import sys, pathlib; from nbhelpers.compare import results\n"
+        "for n in range(10**5):\n"
+        "    results.append(pathlib.Path(sys.argv[1]), [results.new_sample(n=n, text='x' * 20000)])\n"
+        "    print(n, flush=True)"
+    )
+    with subprocess.Popen([sys.executable, "-c", script, path], stdout=subprocess.PIPE) as writer:
+        writer.stdout.readline()
+        time.sleep(0.1)
+        writer.kill()
+        finished = 1 + len(writer.stdout.readlines())
+    assert [each["n"] for each in results.read(path)][:finished] == list(range(finished))
+
+
+@given(st.integers(0, 500))
+def test_a_file_cut_at_any_byte_keeps_its_whole_samples_and_takes_more(tmp_path_factory, length):
+    path, samples = tmp_path_factory.mktemp("cut") / "results.jsonl", [sample(), sample(), sample()]
+    whole = "".join(json.dumps(each) + "\n" for each in samples[:2])
+    path.write_text(whole[:length])
+    kept = samples[: whole[: length + 1].count("\n")]
+    assert results.read(path) == kept
+    results.append(path, samples[2:])
+    assert results.read(path) == [*kept, samples[2]]
+    assert len(pd.read_json(path, lines=True)) == len(kept) + 1
+
+
+def test_a_class_merges_without_duplicates_however_the_files_were_saved(tmp_path):
+    shared, a, b = sample(participant="row 1"), tmp_path / "a.jsonl", tmp_path / "b.jsonl"
+    results.append(a, [shared, sample(participant="=cmd|' /c calc'!A1", text="@SUM(1)\n<b>")])
+    lines = [json.dumps(each) for each in (shared, sample(participant="row 3", target="0123456"))]
+    b.write_bytes(("\ufeff" + "\r\n\r\n".join(lines)).encode())
+    command = ("results", "--workspace", tmp_path / "class", "--merge", a, b)
+    assert "Merged 3 new" in nbhelpers(*command, "--csv", tmp_path / "all.csv").stderr
+    result = nbhelpers(*command, "--markdown", tmp_path / "board.md")
+    assert "Merged 0 new" in result.stderr and "=cmd\\|" in (tmp_path / "board.md").read_text()
+    rows = list(csv.DictReader(io.StringIO((tmp_path / "all.csv").read_text("utf-8-sig"))))
+    assert (rows[1]["participant"][:2], rows[1]["text"], rows[2]["target"]) == (
+        "'=",
+        "'@SUM(1)\n<b>",
+        "0123456",
+    )
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ('{"format": 2, "id": "x"}\n', "Upgrade"),
+        ("recipe,decode\nlean,5\n", "Line 1"),
+        ("hello", "Line 1"),
+    ],
+)
+def test_a_foreign_file_is_refused_and_nothing_is_merged(tmp_path, content, message):
+    results.append(tmp_path / "good", [sample()])
+    (tmp_path / "bad").write_text(content)
+    with pytest.raises(CookbookError, match=message):
+        results.merge([tmp_path / "good", tmp_path / "bad"], tmp_path / "merged")
+    assert not (tmp_path / "merged").exists()

@@ -1,0 +1,223 @@
+import itertools
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import pytest
+import tiny
+import torch
+from executorch.backends.vulkan.patterns.weight_packing_utils import pack_4bit_weight_tensor
+from safetensors.torch import load_file
+
+from nbhelpers import export, upstream
+from nbhelpers.errors import CookbookError
+from nbhelpers.export import contents, recipes
+from nbhelpers.export.quantized import Quantized
+from nbhelpers.model.shape import KNOWN_SHAPES
+from nbhelpers.notes import Notes
+from nbhelpers.run.engine import Engine, use_threads
+from nbhelpers.workspace import Workspace
+
+SMALL, ONE_B = (
+    KNOWN_SHAPES["HuggingFaceTB/SmolLM2-135M-Instruct"],
+    KNOWN_SHAPES["meta-llama/Llama-3.2-1B-Instruct"],
+)
+
+
+@pytest.fixture(scope="module")
+def notes(complete, tmp_path_factory):
+    return Notes(Workspace(shutil.copytree(complete, tmp_path_factory.mktemp("export") / "w")))
+
+
+@pytest.fixture(scope="module")
+def lean(notes):
+    return {p.backend: export.with_recipe(notes.workspace, p, "lean") for p in notes.programs()}
+
+
+@pytest.fixture(scope="module")
+def plain(notes, lean, made_once):
+    """What upstream's own command, as the notebook shows it, makes of the same model."""
+
+    def build(folder):
+        folder.mkdir()
+        options = recipes.Options(**lean["vulkan"].artifact.facts["options"])
+        for backend in recipes.BACKENDS:
+            _, *arguments = export.upstream_command(notes.model(), options, backend)
+            output = ["--output_name", folder / f"{backend}.pte"]
+            subprocess.run([sys.executable, *arguments, *output], check=True, capture_output=True)
+
+    return made_once("plain-exports", build)
+
+
+def vulkan_calls(path):
+    """Each GPU operator with its arguments' sizes, layouts and constants, and who made its inputs."""
+    pte = upstream.read_pte(path)
+    (graph,) = contents.vulkan_graphs(pte, pte.program.execution_plan[0])
+    numbers, same_as = {}, {}
+
+    def describe(index):
+        value = graph.values[index].value
+        kind = type(value).__name__
+        if kind == "ValueList":
+            return [describe(item) for item in value.items]
+        if kind not in ("VkTensor", "SymInt"):
+            return vars(value)
+        number = numbers.setdefault(same_as.get(index, index), len(numbers))
+        if kind == "SymInt":
+            return number
+        key = graph.constants[value.constant_id].named_key if value.constant_id >= 0 else None
+        return number, value.dims, value.datatype, value.storage_type, value.memory_layout, key
+
+    calls = []
+    for call in graph.chain:
+        first, last = (graph.values[index].value for index in (call.args[0], call.args[-1]))
+        if call.name == "aten.view_copy.default" and first.dims == last.dims:
+            same_as[call.args[-1]] = call.args[0]  # upstream has a copy that does nothing
+        else:
+            calls.append((call.name, [describe(index) for index in call.args]))
+    return calls
+
+
+def test_our_xnnpack_file_gives_the_plain_exporters_logits_bit_for_bit(lean, plain):
+    use_threads(1)
+    ours, theirs = Engine(str(lean["xnnpack"].path)), Engine(str(plain / "xnnpack.pte"))
+    tokens = torch.randint(384, (170,), generator=torch.Generator().manual_seed(0)).tolist()
+    steps = (engine.follow(tokens[:150], tokens[150:]) for engine in (ours, theirs))
+    assert [torch.equal(a, b) for a, b in zip(*steps, strict=True)] == [True] * 20
+
+
+def test_our_vulkan_file_is_the_plain_exporters_graph_with_the_same_constants(lean, plain):
+    ours = vulkan_calls(lean["vulkan"].path)
+    assert len(ours) > 50
+    assert ours == vulkan_calls(plain / "vulkan.pte")
+
+
+def test_both_files_hold_the_calibrated_integers_and_scales_unchanged(notes):
+    vulkan, xnnpack = notes.programs()
+    assert vulkan.artifact.facts["weights"] == xnnpack.artifact.facts["weights"]
+    stored = load_file(
+        notes.workspace.root / vulkan.artifact.facts["weights"] / export.WEIGHTS_FILE
+    )
+    gpu, cpu = (
+        {bytes(data) for data in upstream.read_pte(p.path).named_data.values()}
+        for p in (vulkan, xnnpack)
+    )
+
+    def raw(tensor):
+        return tensor.contiguous().view(torch.uint8).numpy().tobytes()
+
+    names = [name.removesuffix(".scales") for name in stored if name.endswith(".scales")]
+    assert len(names) == 2 + 2 * 7
+    for name in names:
+        layer = Quantized.load(stored, name)
+        assert raw(pack_4bit_weight_tensor(layer.integers)) in gpu
+        if name == "tok_embeddings":
+            assert raw(layer.scales) in gpu
+            assert all(
+                raw(stored[f"{name}.{part}"]) in xnnpack.path.read_bytes()
+                for part in ("weight", "scales")
+            )
+            continue
+        nibbles = (layer.integers + 8).to(torch.uint8)
+        assert raw(nibbles[:, 0::2] | nibbles[:, 1::2] << 4) in cpu
+        assert raw(layer.scales.T) in gpu and raw(layer.scales.bfloat16()) in cpu
+        assert torch.equal(layer.scales.bfloat16().float(), layer.scales)
+
+
+def test_the_calibrated_vulkan_file_is_delegated_as_fully_as_leans(notes, lean):
+    for program in (notes.programs()[0], lean["vulkan"]):
+        assert (program.contents["partitions"], program.contents["cpu_operators"]) == (1, {})
+    assert notes.programs()[0].contents["gpu_operators"] == lean["vulkan"].contents["gpu_operators"]
+
+
+def test_a_file_declares_what_it_takes_and_the_models_own_ids(notes):
+    for program in notes.programs():
+        metadata = program.contents["metadata"]
+        assert metadata["get_max_seq_len"] == program.contents["tokens_per_call"] == tiny.WIDTH
+        assert (metadata["get_bos_id"], metadata["get_eos_ids"]) == (0, [1])
+        table = program.contents["bytes"][recipes.TABLE]
+        assert table == pytest.approx(384 * tiny.WIDTH * (0.5 + 4 / 32), abs=64)
+
+
+@pytest.mark.parametrize(("quantization", "backend"), [("8da8w", "xnnpack"), ("4w", "vulkan")])
+def test_the_other_modes_are_delegated_too(notes, quantization, backend):
+    model, space = notes.model(), notes.workspace
+    options = export.plan(model.shape, "lean", [backend], quantization, context_length=256)
+    (program,) = export.lower(
+        space, model, export.quantize(space, model, options), options, [backend]
+    )
+    if backend == "vulkan":
+        assert program.contents["gpu_operators"]["et_vk.linear_q4gsw.default"] == 15
+        assert export.control_for(space, program).artifact.reused
+    else:
+        deployment = replace(notes.deployments(cpu_threads=1)[0], program=program)
+        run = deployment.generate(model.tokenizer.chat_prompt(tiny.QUESTION), max_new_tokens=20)
+        assert run.text == tiny.ANSWER
+
+
+def test_a_foreign_file_is_limited_to_the_prompts_that_it_gets_right(notes, plain, tiny_model):
+    program = export.adopt(
+        notes.workspace, str(plain / "xnnpack.pte"), str(tiny_model / "tokenizer.json")
+    )
+    assert program.contents["metadata"]["get_max_seq_len"] == tiny.WIDTH + 1  # upstream's fault
+    assert program.max_prompt_tokens == tiny.WIDTH
+    with pytest.raises(CookbookError, match=f"this program takes {tiny.WIDTH}"):
+        program.count_prompt("word " * 40)
+
+
+def test_a_foreign_vulkan_file_that_is_too_wide_is_limited_to_the_models_width(lean):
+    record = lean["vulkan"].artifact.record
+    assert record["facts"]["contents"]["narrowest_gpu_layer"] == tiny.WIDTH
+    wide = {
+        "tokens_per_call": 200,
+        "metadata": {"get_max_seq_len": 200, "get_max_context_len": 256},
+    }
+    facts = record["facts"] | {"contents": record["facts"]["contents"] | wide}
+    artifact = replace(lean["vulkan"].artifact, record=record | {"facts": facts})
+    assert replace(lean["vulkan"], artifact=artifact).max_prompt_tokens == tiny.WIDTH
+
+
+def test_a_foreign_file_with_another_tokenizer_or_cut_short_is_refused(
+    notes, lean, tiny_model, tmp_path
+):
+    other = tiny.make_tokenizer()
+    other.add_tokens(["extra"])
+    other.save_pretrained(tmp_path)
+    with pytest.raises(CookbookError, match="Another model's tokenizer"):
+        export.adopt(notes.workspace, str(lean["xnnpack"].path), str(tmp_path / "tokenizer.json"))
+    (tmp_path / "cut.pte").write_bytes(lean["xnnpack"].path.read_bytes()[:-3000])
+    with pytest.raises(CookbookError, match="not a whole"):
+        export.adopt(notes.workspace, str(tmp_path / "cut.pte"), str(tiny_model / "tokenizer.json"))
+
+
+def test_no_plan_has_a_chunk_wider_than_its_model_or_as_long_as_its_context():
+    for shape, recipe, context in itertools.product(
+        KNOWN_SHAPES.values(), recipes.RECIPES, (128, 2048, 8192)
+    ):
+        assert export.plan(shape, recipe, context_length=context).prefill_chunk <= min(
+            shape.dim, context - 1
+        )
+    assert [export.plan(shape, "tutorial").prefill_chunk for shape in (SMALL, ONE_B)] == [576, 2047]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"group_size": 128}, "Valid: 32, 64, 96, 192"),
+        ({"prefill_chunk": 580}, "from 4 to 576"),
+        ({"quantization": "4w", "backends": ["xnnpack"]}, "no kernel"),
+        ({"quantization": "8da8w", "group_size": 64}, "each row"),
+    ],
+)
+def test_options_that_would_go_silently_wrong_are_refused(options, message):
+    with pytest.raises(CookbookError, match=message):
+        export.plan(SMALL, "lean", **options)
+
+
+@pytest.mark.parametrize(
+    ("recipe", "upstreams_bytes"), [("tutorial", 1_828_471_424), ("lean", 941_965_696)]
+)
+def test_size_estimates_match_upstreams_files_of_1b(recipe, upstreams_bytes):
+    estimate = recipes.estimate_file_bytes(ONE_B, export.plan(ONE_B, recipe), "vulkan")
+    assert estimate == pytest.approx(upstreams_bytes, rel=0.005)

@@ -1,0 +1,109 @@
+"""Real JupyterLab, in headless Chromium."""
+
+import shutil
+import sys
+
+import httpx
+import nbformat
+import pytest
+import tiny
+from playwright.sync_api import expect, sync_playwright
+from support import need_program, wait_until
+
+from nbhelpers import pipeline, process
+from nbhelpers.notes import Notes
+from nbhelpers.serve.launch import free_port
+from nbhelpers.workspace import Workspace
+
+expect.set_options(timeout=180_000)
+
+
+@pytest.fixture(scope="module")
+def lab(complete, tmp_path_factory):
+    chromium, folder, port = need_program("chromium"), tmp_path_factory.mktemp("lab"), free_port()
+    shutil.copytree(complete, folder / "workspace")
+    argv = [
+        sys.executable,
+        "-m",
+        "jupyterlab",
+        "--no-browser",
+        "--allow-root",
+        "--ip=127.0.0.1",
+        f"--port={port}",
+    ]
+    options = [
+        "--IdentityProvider.token=t",
+        "--LabApp.expose_app_in_browser=True",
+        "--LabApp.news_url=None",
+    ]
+    options += [
+        "--LabApp.check_for_updates_class=jupyterlab.NeverCheckForUpdate",
+        "--LabApp.extension_manager=readonly",
+    ]
+    settings = folder / ".jupyter/lab/user-settings/@jupyterlab/notebook-extension"
+    settings.mkdir(parents=True)
+    (settings / "tracker.jupyterlab-settings").write_text('{"windowingMode": "none"}')
+
+    def answers():
+        try:
+            return httpx.get(f"http://127.0.0.1:{port}/api").is_success
+        except httpx.TransportError:
+            return False
+
+    with (
+        process.started([*argv, *options], cwd=folder, env={"HOME": str(folder)}),
+        sync_playwright() as playwright,
+    ):
+        browser = playwright.chromium.launch(executable_path=chromium)
+        wait_until(answers)
+
+        def run_notebook(step, through, **parameters):
+            """Open a notebook with those parameters, cut after the cell that holds `through`, and run it."""
+            notebook = nbformat.read(pipeline.notebook_path(step), 4)
+            for cell in notebook.cells:
+                if "parameters" in cell.metadata.get("tags", []):
+                    cell.source += "".join(
+                        f"\n{name} = {value!r}" for name, value in parameters.items()
+                    )
+                if cell.cell_type == "code":
+                    cell.outputs, cell.execution_count = [], None
+            last = next(i for i, cell in enumerate(notebook.cells) if through in cell.source)
+            notebook.cells = notebook.cells[: last + 1]
+            nbformat.write(notebook, folder / f"{step}.ipynb")
+            page = browser.new_page(viewport={"width": 1200, "height": 1000})
+            page.goto(f"http://127.0.0.1:{port}/lab/workspaces/{step}/tree/{step}.ipynb?token=t")
+            expect(page.get_by_text("| Idle")).to_be_visible()
+            command(page, "notebook:run-all-cells")
+            return page
+
+        yield run_notebook, Notes(Workspace(folder / "workspace"))
+        browser.close()
+
+
+def command(page, name):
+    page.evaluate("name => window.jupyterapp.commands.execute(name)", name)
+
+
+def test_choosing_a_recipe_changes_the_estimate_and_the_export(lab):
+    run_notebook, notes = lab
+    page = run_notebook("export", "step.finish(", context_length=256, backends=["xnnpack"])
+    assert [program.recipe for program in notes.programs()] == ["calibrated"]
+    page.locator(".widget-dropdown select").first.select_option("tutorial")
+    expect(page.locator(".widget-html-content")).to_contain_text("tutorial")
+    page.get_by_text("fits the recipe to this model").click()
+    command(page, "notebook:run-all-below")
+    expect(page.locator(".jp-OutputArea-output", has_text="Exported programs")).to_contain_text(
+        "tutorial"
+    )
+    assert [program.recipe for program in notes.programs()] == ["tutorial"]
+    assert notes.get("export")["parameters"]["recipe"] == "tutorial"
+
+
+def test_the_prompt_box_streams_an_answer(lab, complete):
+    run_notebook, notes = lab
+    for step, note in Notes(Workspace(complete)).all().items():
+        notes.put(step, note)
+    page = run_notebook("deploy", "widgets.prompt_box", cpu_threads=1)
+    page.locator(".widget-textarea textarea").fill(tiny.SPLIT_QUESTION)
+    page.get_by_role("button", name="Send").click()
+    expect(page.locator(".widget-html-content")).to_contain_text(tiny.SPLIT_ANSWER)

@@ -1,0 +1,259 @@
+"""The phone as a target, through a real adb server and a real adbd."""
+
+import json
+import shutil
+import signal
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+import tiny
+from android.sandbox import SandboxedPhone
+from hypothesis import given
+from hypothesis import strategies as st
+from support import NBHELPERS, last_executed, nbhelpers, outputs_of, wait_until
+
+from nbhelpers import build, profile
+from nbhelpers.errors import CookbookError
+from nbhelpers.run.generate import Deployment
+from nbhelpers.run.runner import Runner
+from nbhelpers.target import Upload, adb, android, connect
+from nbhelpers.target import phone as phone_module
+from nbhelpers.workspace import file_sha256
+
+
+@pytest.fixture
+def deployment(notes, phone, android_runners):
+    runner = Runner(build.adopt(notes.workspace, str(android_runners))["plain"])
+    return Deployment(notes.workspace, connect(phone.serial), runner, notes.programs()[1], 1)
+
+
+def ask(deployment):
+    prompt = deployment.program.tokenizer.chat_prompt(tiny.QUESTION)
+    return deployment.generate(prompt, max_new_tokens=20).text
+
+
+def upload(path, megabytes):
+    path.write_bytes(bytes(range(250)) * 4000 * megabytes)
+    return Upload(path, file_sha256(path))
+
+
+def test_the_main_job_runs_on_the_phone_and_a_wrong_gpu_fails_it(notes, phone, android_runners):
+    root, cpu_file = notes.workspace.root, notes.programs()[1].path
+    shutil.copy(cpu_file, phone.state / "gpu.pte")
+    (phone.data / "someone-elses").touch()
+    options = ("--workspace", root, "--target", phone.serial, "-p", "cpu_threads", "1")
+    nbhelpers("run", "--only", "build,deploy,profile", "-p", "runner", android_runners, *options)
+    summary = json.loads((root / "summary.json").read_text())
+    runs = {run["name"]: run for run in summary["runs"]}
+    assert (runs["chat"]["text"], runs["chat"]["backend"]) == (tiny.ANSWER, "vulkan")
+    assert {(run["target"], run["check"]) for run in runs.values()} == {(phone.serial, "passed")}
+    assert runs["chat on xnnpack"]["text"] == tiny.ANSWER
+    assert (summary["profile"]["backend"], summary["profile"]["target"]) == ("vulkan", phone.serial)
+    shown = outputs_of(last_executed(root, "04_deploy"))
+    assert all(
+        word in shown
+        for word in ("Mali-G715", "libvulkan.so", "vulkan.mali.so", "4,098 dispatches")
+    )
+
+    # A GPU that computes nonsense and exits 0: flip the bits of the embedding table.
+    content = bytearray(cpu_file.read_bytes())
+    table = next((root / notes.programs()[1].artifact.facts["weights"]).glob("*.safetensors"))
+    from safetensors.numpy import load_file
+
+    packed = load_file(table)["output.weight"]
+    swapped = (packed >> 4 | packed << 4).tobytes()
+    assert swapped in content
+    (phone.state / "gpu.pte").write_bytes(content.replace(swapped, swapped[::-1]))
+    result = nbhelpers("run", "--only", "deploy", *options, expect=1)
+    assert "failed their check" in result.stderr
+    summary = json.loads((root / "summary.json").read_text())
+    assert summary["status"] == "failed"
+    assert {(run["backend"], run["check"]) for run in summary["runs"]} == {
+        ("vulkan", "failed"),
+        ("xnnpack", "passed"),
+    }
+    assert "adb -s" not in outputs_of(last_executed(root, "04_deploy"))  # nothing was pushed again
+
+    nbhelpers("clean", "--target", phone.serial)
+    assert [path.name for path in phone.data.iterdir()] == ["someone-elses"]
+
+
+def test_a_prompt_arrives_byte_for_byte_and_runs_nothing(deployment, phone):
+    prompt = 'it\'s "$(touch /state/ran)" `id` <|begin|> ; \\ \r\n\tline two 🙂\n'
+    deployment.generate(prompt, max_new_tokens=2)
+    assert (phone.state / "last_prompt").read_bytes() == prompt.encode()
+    assert not (phone.state / "ran").exists()
+
+
+def test_a_second_deploy_sends_nothing_unless_a_file_was_damaged(deployment, phone):
+    deployment.send()
+    assert deployment.target.bytes_sent > deployment.program.bytes
+    again = replace(deployment, target=connect(phone.serial))
+    again.send()
+    assert again.target.bytes_sent == 0
+    (stored,) = phone.data.glob("nbhelpers/*.pte")
+    assert stored.stat().st_mode & 0o777 == 0o644
+    stored.write_bytes(stored.read_bytes()[::-1])
+    mended = replace(deployment, target=connect(phone.serial))
+    assert ask(mended) == tiny.ANSWER and mended.target.bytes_sent == deployment.program.bytes
+
+
+def test_a_phone_lost_in_mid_push_is_named_and_the_next_push_recovers(phone, tmp_path):
+    big = upload(tmp_path / "big.pte", 200)
+    with ThreadPoolExecutor() as pool:
+        pushing = pool.submit(connect(phone.serial).put, [big])
+        wait_until(lambda: any(phone.data.glob("nbhelpers/*.partial")))
+        phone.unplug()
+        with pytest.raises(CookbookError, match="was lost during"):
+            pushing.result()
+    assert not list(phone.data.glob("nbhelpers/*.pte"))
+    phone.plug_in()
+    connect(phone.serial).put([big])
+    (stored,) = phone.data.glob("nbhelpers/*")
+    assert file_sha256(stored) == big.sha256
+
+
+def test_a_phone_lost_in_mid_run_is_named_and_the_next_run_recovers(deployment, phone):
+    phone.set("hang")
+    with ThreadPoolExecutor() as pool:
+        running = pool.submit(ask, deployment)
+        wait_until((phone.state / "hanging").exists)
+        phone.unplug()
+        with pytest.raises(CookbookError, match="was lost during"):
+            running.result()
+    (phone.state / "hang").unlink()
+    phone.plug_in()
+    assert ask(replace(deployment, target=connect(phone.serial))) == tiny.ANSWER
+    assert not list(phone.data.glob("nbhelpers/job-*"))
+
+
+def test_a_full_disk_is_named_before_or_during_the_push_and_recovers(
+    adb_server, tmp_path, monkeypatch
+):
+    with SandboxedPhone(adb_server, tmp_path / "small", disk_bytes=20_000_000) as phone:
+        target, file = connect(phone.serial), upload(tmp_path / "model.pte", 10)
+        phone.shell("dd if=/dev/zero of=/data/local/tmp/photos bs=1000000 count=15")
+        with pytest.raises(CookbookError, match=r"has 5\.0 MB free, and the files need 15\.0 MB"):
+            target.put([file])
+        with monkeypatch.context() as patch:  # as if the disk filled after the check
+            patch.setattr(phone_module, "DISK_MARGIN_BYTES", -(10**9))
+            with pytest.raises(CookbookError, match="filled up"):
+                target.put([file])
+        assert phone.shell("ls /data/local/tmp/nbhelpers; rm /data/local/tmp/photos") == ""
+        (path,) = target.put([file])
+        assert phone.shell(f"sha256sum {path}").startswith(file.sha256)
+
+
+def test_a_program_too_large_for_the_memory_is_refused_before_any_push(phone, tmp_path):
+    target = connect(phone.serial)
+    with pytest.raises(CookbookError, match="of memory free"):
+        target.put([upload(tmp_path / "model.pte", 1)], memory_bytes=1e15)
+    assert target.bytes_sent == 0
+
+
+def is_running(phone):
+    return phone.shell(f"ls -d /proc/{(phone.state / 'hanging').read_text()} 2>/dev/null") != ""
+
+
+def test_a_timeout_ends_the_process_on_the_phone(deployment, phone):
+    phone.set("hang")
+    with pytest.raises(CookbookError, match="stopped after 3 seconds"):
+        ask(replace(deployment, timeout_seconds=3))
+    wait_until(lambda: not is_running(phone), 10)
+
+
+def test_ctrl_c_ends_the_process_on_the_phone(notes, phone, android_runners):
+    phone.set("hang")
+    options = [
+        "--workspace",
+        notes.workspace.root,
+        "--target",
+        phone.serial,
+        "-p",
+        "runner",
+        android_runners,
+    ]
+    with subprocess.Popen([*NBHELPERS, "run", "--only", "build,deploy", *options]) as run:
+        wait_until((phone.state / "hanging").exists)
+        assert is_running(phone)
+        run.send_signal(signal.SIGINT)
+        assert run.wait(60) == 130
+    wait_until(lambda: not is_running(phone), 10)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message", "line"),
+    [("low_memory", "low-memory killer", "min watermark"), ("crash", "SIGSEGV", "libGLES_mali.so")],
+)
+def test_a_death_comes_back_with_its_logcat_lines(deployment, phone, fault, message, line):
+    phone.set(fault)
+    with pytest.raises(CookbookError, match=message):
+        ask(deployment)
+    log = max((deployment.workspace.root / "logs").glob("*run-xnnpack-127*")).read_text()
+    assert line in log and "com.example.mail" not in log
+
+
+def test_a_runner_that_cannot_trace_fails_the_capture(deployment):
+    with pytest.raises(CookbookError, match="no ETDump was written"):
+        profile.capture(deployment, "Hello", 2)
+
+
+def test_no_phone_several_and_an_offline_one_are_told_apart(adb_server, tmp_path):
+    with pytest.raises(CookbookError, match="No phone is connected"):
+        connect("phone")
+    with SandboxedPhone(adb_server, tmp_path / "a") as first:
+        assert connect("phone").name == first.serial
+        assert "Sandbox (not a phone), Android 15" in nbhelpers("doctor").stdout
+        adb_server.client.disconnect(first.serial)
+        conditions = connect(first.serial).conditions()  # an address is connected to, as over Wi-Fi
+        assert vars(conditions) == {
+            "temperature_c": 29.5,
+            "thermal_status": 0,
+            "battery_percent": 81,
+            "charging": True,
+        }
+        with SandboxedPhone(adb_server, tmp_path / "b") as second:
+            with pytest.raises(CookbookError, match="Several phones"):
+                connect("phone")
+        wait_until(lambda: adb.list_phones().get(second.serial) != "device")
+        with pytest.raises(CookbookError, match=r"offline|Unknown target"):
+            adb.choose(second.serial, adb.list_phones())
+
+
+@pytest.mark.parametrize(
+    ("state", "fix"),
+    [
+        ("unauthorized", "Allow USB debugging"),
+        ("offline", "adb reconnect"),
+        (
+            "no permissions (missing udev rules? user is in the plugdev group); see [http://x]",
+            "udev rules",
+        ),
+        ("no permissions; see [http://x]", "plugdev"),
+        ("recovery", "Start Android normally"),
+    ],
+)
+def test_each_state_has_its_fix(state, fix):
+    with pytest.raises(CookbookError, match=fix):
+        adb.choose("0123456", adb.parse_devices(f"0123456\t{state}\nother\tdevice\n"))
+
+
+def test_the_gpu_is_read_from_vkjson_and_an_old_phones_heat_from_its_battery():
+    vkjson = (
+        '{"devices": [{"properties": {"deviceName": "Adreno (TM) 750", "apiVersion": 4206592.0}}]}'
+    )
+    assert android.gpu(vkjson, "") == "Adreno (TM) 750 (Vulkan 1.3)"
+    conditions = android.conditions(
+        "Can't find service: thermalservice", "  level: 50\n  temperature: 412\n"
+    )
+    assert (conditions.temperature_c, conditions.thermal_status) == (41.2, None)
+
+
+@given(st.text(), st.text())
+def test_the_readers_of_androids_tools_take_any_text(first, second):
+    assert android.conditions(first, second).temperature_c is None
+    assert android.gpu(first, second) is android.free_disk_bytes(first) is None
+    assert all(line in first for line in android.crash_lines(first, "7"))
+    assert all(serial in first for serial in adb.parse_devices(first))

@@ -1,0 +1,134 @@
+import subprocess
+import sys
+
+import pytest
+import tiny
+from hypothesis import given
+from hypothesis import strategies as st
+from support import CAPTURES
+
+from nbhelpers import process
+from nbhelpers.errors import CookbookError
+from nbhelpers.notes import Notes
+from nbhelpers.run import check, gpu, runlog
+from nbhelpers.run.stream import TextStream
+from nbhelpers.workspace import Workspace
+
+
+@pytest.fixture
+def deployment(notes):
+    return notes.deployments(cpu_threads=1)[0]
+
+
+@pytest.fixture(scope="module")
+def tokenizer(finished):
+    return Notes(Workspace(finished)).model().tokenizer
+
+
+@pytest.mark.parametrize("question", [tiny.QUESTION, tiny.SPLIT_QUESTION])
+def test_a_prompt_longer_than_the_chunk_gets_the_right_answer(deployment, tokenizer, question):
+    prompt, pieces = tokenizer.chat_prompt(f"{question}\n\n{(check.FILLER * 2)[:250]}"), []
+    run = deployment.generate(prompt, max_new_tokens=40, on_text=pieces.append)
+    assert run.metrics["prompt_tokens"] > tiny.WIDTH + 16
+    assert (run.text, "".join(pieces), run.stop_reason) == (tiny.KNOWN[question],) * 2 + ("eos",)
+
+
+def test_ignore_eos_takes_the_same_steps_and_goes_on(deployment, tokenizer):
+    prompt = tokenizer.chat_prompt(tiny.QUESTION)
+    stopped = deployment.generate(prompt, max_new_tokens=30, warmup=True)
+    endless = deployment.generate(prompt, max_new_tokens=30, warmup=True, ignore_eos=True)
+    assert stopped.output == f"{tiny.ANSWER}<|end|>".encode() and endless.output.startswith(
+        stopped.output
+    )
+    assert (endless.metrics["generated_tokens"], endless.stop_reason) == (29, "max_new_tokens")
+
+
+def test_a_full_context_is_named_as_the_reason(deployment, tokenizer):
+    run = deployment.generate(
+        check.exact_prompt(tokenizer, 250), max_new_tokens=50, ignore_eos=True
+    )
+    assert (run.stop_reason, run.metrics["generated_tokens"]) == ("context_length", 5)
+
+
+@pytest.mark.parametrize(
+    ("prompt", "message"),
+    [("word " * 300, "takes 255"), ("x" * 10**6, "over 256"), ("", "empty"), ("a\0b", "NUL")],
+    ids=range(4),
+)
+def test_a_prompt_that_cannot_work_is_refused_before_the_run(deployment, prompt, message):
+    with pytest.raises(CookbookError, match=message):
+        deployment.generate(prompt)
+
+
+def test_a_prompt_that_looks_like_a_log_is_only_a_prompt(deployment):
+    prompt = 'E 00:00:00.1 executorch:main.cpp:1] Failed to run llama runner\nPyTorchObserver {"prompt_tokens":1}'
+    assert deployment.generate(prompt, max_new_tokens=2).metrics["prompt_tokens"] > 50
+
+
+def test_the_wheels_own_log_of_a_failure_is_understood(deployment):
+    vulkan = Notes(deployment.workspace).programs()[0]
+    flags = [
+        f"--model_path={vulkan.path}",
+        f"--tokenizer_path={vulkan.tokenizer.path}",
+        "--prompt=Hi",
+    ]
+    result = process.run([*deployment.runner.command([]), *flags])
+    reading = runlog.read(result.stderr.decode(), result.exit_code)
+    assert reading.findings[0].code == "backend_not_registered"
+
+
+def test_the_check_accepts_the_models_answer_and_no_other(deployment, tokenizer):
+    prompt = tokenizer.chat_prompt(tiny.QUESTION)
+    outputs = [
+        tiny.ANSWER + "<|end|>",
+        tiny.ANSWER[:14],
+        "The capital of France is Rome.",
+        "<|end|>",
+        "",
+    ]
+    answers = [(prompt, output.encode()) for output in outputs]
+    verdicts = check.check_answers(deployment.workspace, deployment.program, answers, 1)
+    assert [verdict.check for verdict in verdicts] == [
+        "passed",
+        "passed",
+        "failed",
+        "failed",
+        "failed",
+    ]
+
+
+@given(st.integers(2, 250))
+def test_a_benchmark_prompt_has_exactly_its_length(tokenizer, length):
+    assert len(tokenizer.encode(check.exact_prompt(tokenizer, length))) == length
+
+
+@given(st.text(max_size=30), st.booleans(), st.integers(1, 9))
+def test_streamed_text_is_whole_wherever_the_pipe_cuts_it(tokenizer, text, at_eos, size):
+    spelled = "".join(tokenizer.backend.encode(text).tokens).replace("Ġ", " ").replace("Ċ", "\n")
+    stdout = (
+        f"Hi\n{spelled}{'<|end|>' + chr(10) if at_eos else ''}\nPyTorchObserver {{}}\n".encode()
+    )
+    pieces = []
+    stream = TextStream(tokenizer, "Hi\n", pieces.append)
+    for start in range(0, len(stdout), size):
+        stream.add(stdout[start : start + size])
+    stream.finish()
+    assert "".join(pieces) == stream.text == text
+
+
+def test_a_real_memory_map_shows_the_loader_and_a_software_driver():
+    found = gpu.vulkan_libraries((CAPTURES / "vulkan_process.maps").read_text())
+    assert found == {
+        "loader": "libvulkan.so.1.4.341",
+        "drivers": "libvulkan_lvp.so (software, not a GPU)",
+    }
+    assert gpu.vulkan_libraries("7f-7f r--s 0 fe:00 1  /opt/llama/vulkan_8da4w_g64.pte") == {}
+
+
+def test_the_package_and_its_help_do_not_import_torch():
+    script = (
+        "import sys, nbhelpers.cli, nbhelpers.pipeline; nbhelpers.cli.build_parser().format_help()"
+    )
+    subprocess.run(
+        [sys.executable, "-c", f"{script}; assert 'torch' not in sys.modules"], check=True
+    )

@@ -1,0 +1,146 @@
+import shutil
+import subprocess
+import sys
+from collections import Counter
+from contextlib import ExitStack
+
+import psutil
+import pytest
+from android.sandbox import SandboxedPhone
+from support import NBHELPERS, descendant, is_gone, nbhelpers, wait_until
+
+from nbhelpers import process, sweep
+from nbhelpers.compare import results
+from nbhelpers.errors import CookbookError
+from nbhelpers.serve.launch import free_port
+from nbhelpers.workspace import Workspace
+
+GRID = "recipe: [lean, calibrated]\ntarget: [host, 0123456]\nprompt_lengths: 4,32\n"
+
+
+@pytest.fixture
+def space(complete, tmp_path):
+    folder = shutil.copytree(complete, tmp_path / "w")
+    (folder / "results.jsonl").unlink()
+    return folder
+
+
+@pytest.fixture
+def grid(tiny_model, tmp_path):
+    def write(text):
+        small = "context_length: 256\nbackends: xnnpack\ngeneration_length: 4\ncpu_threads: 1\n"
+        (tmp_path / "grid.yaml").write_text(f"model: {tiny_model}\n{small}{text}")
+        return tmp_path / "grid.yaml"
+
+    return write
+
+
+def counted(space, *names):
+    return Counter(tuple(sample.get(name) for name in names) for sample in results.read(space))
+
+
+@pytest.mark.parametrize(
+    "saved", [GRID, GRID.replace("\n", "\r\n"), "\ufeff" + GRID], ids=["clean", "CRLF", "BOM"]
+)
+def test_a_grid_keeps_its_meaning(tmp_path, saved):
+    (tmp_path / "grid.yaml").write_bytes(saved.encode())
+    cells = [
+        (c.values["recipe"], c.values["target"], c.values["prompt_lengths"])
+        for c in sweep.read_grid(tmp_path / "grid.yaml")
+    ]
+    assert cells == [(r, t, [4, 32]) for r in ("lean", "calibrated") for t in ("host", "0123456")]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("recipy: [lean]", "Did you mean 'recipe'"),
+        ("recipe: [lean, leen]", "Did you mean 'lean'"),
+        ("recipe: []", "empty list"),
+        (
+            f"repeats: {list(range(1, 31))}\njobs: {list(range(30))}",
+            "900 cells .30 repeats × 30 jobs.. The limit is 500",
+        ),
+        ("group_size: [64, 96]\nprompt_lengths: 8", r"\(group_size=96\) cannot run"),
+        ("prompt_lengths: [8, 255]", "exceed context_length"),
+    ],
+    ids=range(6),
+)
+def test_the_whole_grid_is_checked_before_any_work(grid, tmp_path, text, message):
+    with pytest.raises(CookbookError, match=message):
+        sweep.sweep(grid(text), tmp_path / "w")
+    assert not (tmp_path / "w/runs").exists()
+
+
+def test_a_killed_sweep_resumes_and_a_failed_cell_does_not_stop_it(space, grid, adb_server):
+    path = grid("recipe: lean\ntarget: [absent, host]\nprompt_lengths: 8\nrepeats: 3")
+    with subprocess.Popen([*NBHELPERS, "sweep", path, "--workspace", space]) as first:
+        wait_until(lambda: (space / "results.jsonl").exists() and results.read(space), 300)
+        children = psutil.Process(first.pid).children(recursive=True)
+        first.kill()
+    wait_until(lambda: all(map(is_gone, children)), 20)
+    before = results.read(space)
+    assert len(before) < 3
+    result = nbhelpers("sweep", path, "--workspace", space, expect=1)
+    assert "2 cells, which need 1 exports" in result.stdout
+    assert results.read(space)[: len(before)] == before
+    assert counted(space, "target", "repeat") == {
+        ("host", 0): 1,
+        ("host", 1): 1,
+        ("host", 2): 1,
+        ("absent", None): 1,
+    }
+    assert "No phone is connected" in results.read(space)[-1]["error"]
+
+
+def test_every_cell_comes_once_from_dask_though_a_worker_is_killed(space, grid):
+    path, port = grid("recipe: [lean, calibrated]\nprompt_lengths: 8\nrepeats: 2"), free_port()
+    address, dask = f"tcp://127.0.0.1:{port}", [sys.executable, "-m", "dask"]
+    loopback = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    with ExitStack() as cluster:
+        cluster.enter_context(process.started([*dask, "scheduler", "--port", str(port), *loopback]))
+        worker = [*dask, "worker", address, "--nthreads", "1", "--no-nanny", *loopback]
+        workers = [cluster.enter_context(process.started(worker)) for _ in range(2)]
+        from distributed import Client
+
+        with Client(address, timeout=60) as client:
+            client.wait_for_workers(2, timeout=60)
+        with subprocess.Popen(
+            [*NBHELPERS, "sweep", path, "--workspace", space, "--scheduler", address]
+        ) as run:
+            wait_until(lambda: (space / "results.jsonl").exists() and results.read(space), 300)
+            wait_until(lambda: [w for w in workers if descendant(w.pid, "host_runner")])[0].kill()
+            assert run.wait(300) == 0
+    assert counted(space, "recipe", "repeat") == {
+        (r, n): 1 for r in ("lean", "calibrated") for n in (0, 1)
+    }
+    assert len(Workspace(space).artifacts("programs")) == 4  # nothing was exported again
+
+
+def test_a_hot_phone_is_waited_for_and_flagged(space, grid, adb_server, android_runners, tmp_path):
+    with (
+        SandboxedPhone(adb_server, tmp_path / "a") as cool,
+        SandboxedPhone(adb_server, tmp_path / "b") as hot,
+    ):
+        hot.set("hot")
+        targets = f"target: ['{cool.serial}', '{hot.serial}']\nrunner: {android_runners}\n"
+        nbhelpers(
+            "sweep",
+            grid(f"{targets}prompt_lengths: 8\nrepeats: 1\nsettle_seconds: 2"),
+            "--workspace",
+            space,
+        )
+    fields = (
+        "target",
+        "temperature_c",
+        "throttled",
+        "settled",
+        "battery_percent",
+        "charging",
+        "check",
+    )
+    assert counted(space, *fields) == {
+        (cool.serial, 29.5, False, True, 81, True, "passed"): 1,
+        (hot.serial, 46.25, True, False, 81, True, "passed"): 1,
+    }
+    assert {s["target"] for s in results.read(space) if s["waited_seconds"] >= 2} == {hot.serial}

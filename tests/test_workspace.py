@@ -1,0 +1,117 @@
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+from support import descendant, is_gone, wait_until
+
+from nbhelpers import console, process, worker
+from nbhelpers.errors import CookbookError
+from nbhelpers.workspace import Workspace
+
+
+def writes(text):
+    def build(folder):
+        (folder / "file").write_text(text)
+        return {"said": text}
+
+    return build
+
+
+def test_an_artifact_is_reused_exactly_while_its_inputs_hold_even_after_a_move(tmp_path):
+    assert not Workspace(tmp_path / "a").make("things", "x", {"n": 1}, writes("one")).reused
+    moved = Workspace(shutil.move(tmp_path / "a", tmp_path / "b é"))
+    assert moved.make("things", "x", {"n": 1}, writes("two")).facts == {"said": "one"}
+    assert moved.make("things", "x", {"n": 2}, writes("two")).facts == {"said": "two"}
+
+
+@pytest.mark.parametrize("damage", ["on", "eno"], ids=["cut short", "same size"])
+def test_a_changed_file_is_made_again(tmp_path, damage):
+    workspace = Workspace(tmp_path)
+    artifact = workspace.make("things", "x", {}, writes("one"))
+    time.sleep(0.02)
+    (artifact.folder / "file").write_text(damage)
+    with pytest.raises(CookbookError, match="damaged"):
+        workspace.open(workspace.relative(artifact.folder))
+    assert (workspace.make("things", "x", {}, writes("one")).folder / "file").read_text() == "one"
+
+
+def test_a_killed_build_leaves_nothing_that_is_trusted(tmp_path):
+    script = (
+        "import os, sys; from nbhelpers.workspace import Workspace\n"
+        "def build(folder): (folder / 'half').write_text('x'); os.kill(os.getpid(), 9)\n"
+        "Workspace(sys.argv[1]).make('things', 'x', {}, build)"
+    )
+    assert subprocess.run([sys.executable, "-c", script, tmp_path]).returncode == -9
+    assert Workspace(tmp_path).artifacts("things") == []
+    made = Workspace(tmp_path).make("things", "x", {}, writes("whole"))
+    assert list(made.record["files"]) == ["file"]
+
+
+def test_racing_makers_build_once(tmp_path):
+    def slow(folder):
+        time.sleep(0.2)
+
+    with ThreadPoolExecutor(4) as pool:
+        made = pool.map(lambda _: Workspace(tmp_path).make("things", "x", {}, slow), range(4))
+    assert sorted(artifact.reused for artifact in made) == [False, True, True, True]
+
+
+def test_a_newer_format_is_refused_and_left_alone(tmp_path):
+    record = Workspace(tmp_path).make("things", "x", {}, writes("one")).folder / "record.json"
+    record.write_text(json.dumps({"format": 2}))
+    with pytest.raises(CookbookError, match="Upgrade"):
+        Workspace(tmp_path).make("things", "x", {}, writes("two"))
+    assert record.with_name("file").read_text() == "one"
+
+
+def test_a_command_keeps_its_streams_apart_and_logs_both(tmp_path, capsys):
+    result = process.run(["sh", "-c", "echo out; echo err >&2; exit 3"], log=tmp_path / "log")
+    assert (result.exit_code, result.stdout, result.stderr) == (3, b"out\n", b"err\n")
+    assert sorted((tmp_path / "log").read_text().split()) == ["err", "out"]
+    assert capsys.readouterr().out == "$ sh -c 'echo out; echo err >&2; exit 3'\n"
+
+
+def test_a_timeout_ends_grandchildren_that_ignore_sigterm():
+    seen = []
+    with pytest.raises(CookbookError, match="stopped after"):
+        process.run(
+            ["sh", "-c", "(trap '' TERM; exec sleep 99) & echo $!; wait"],
+            timeout=0.5,
+            on_stdout=lambda chunk: seen.append(psutil.Process(int(chunk))),
+        )
+    wait_until(lambda: is_gone(seen[0]), 10)
+
+
+def test_children_end_when_we_are_killed():
+    script = "from nbhelpers import process; process.run(['sh', '-c', 'sleep 98 & wait'])"
+    with subprocess.Popen([sys.executable, "-c", script]) as parent:
+        sleeper = wait_until(lambda: descendant(parent.pid, "sleep 98"))
+        wait_until(lambda: descendant(parent.pid, "read -r"))
+        parent.send_signal(signal.SIGKILL)
+    wait_until(lambda: is_gone(sleeper), 10)
+
+
+@pytest.mark.parametrize(
+    "body",
+    ["import torch; torch.empty(2**60, dtype=torch.int8)", "import os; os.kill(os.getpid(), 9)"],
+    ids=["allocation fails", "the kernel kills it"],
+)
+def test_a_worker_that_runs_out_of_memory_says_so(tmp_path, body):
+    (tmp_path / "greedy.py").write_text(f"def work():\n    {body}\n")
+    with pytest.raises(CookbookError, match=r"(?s)out of memory.*Log: .*\.log"):
+        worker.call(
+            Workspace(tmp_path), "Export", "greedy:work", {}, env={"PYTHONPATH": str(tmp_path)}
+        )
+
+
+def test_only_whole_leading_folders_are_shortened(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert console.shorten(f"--a={tmp_path}/x /other{tmp_path}/y") == f"--a=x /other{tmp_path}/y"
+    assert console.shorten(os.path.expanduser("~/z")) == "~/z"
