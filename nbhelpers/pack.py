@@ -34,7 +34,7 @@ def pack(workspace: Workspace, destination: Path) -> None:
             "sha256": file_sha256(record),
         }
     # Without the exhibits, which describe the teacher's computer.
-    kept = {s: note | {"exhibits": []} for s, note in notes.all().items() if s in FOUNDATIONS}
+    kept: Json = {s: note | {"exhibits": []} for s, note in notes.all().items() if s in FOUNDATIONS}
     destination.parent.mkdir(parents=True, exist_ok=True)
     require_disk(destination.parent, sum(entry["bytes"] for entry in files.values()), "The pack")
     unfinished = destination.with_name(f".{destination.name}.partial")

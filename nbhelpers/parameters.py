@@ -188,7 +188,9 @@ class _TextLoader(yaml.BaseLoader):
         keys = [str(key.value).lower() for key, _ in node.value]
         if repeated := [key for key in set(keys) if keys.count(key) > 1]:
             raise yaml.YAMLError(f"{repeated[0]} is given twice")
-        return {key.lower(): value for key, value in super().construct_mapping(node, deep).items()}
+        return {
+            str(key).lower(): value for key, value in super().construct_mapping(node, deep).items()
+        }
 
 
 def read_yaml(path: str | Path) -> dict[str, Any]:

@@ -95,8 +95,8 @@ def run(
     stdout, stderr = bytearray(), bytearray()
     with ExitStack() as stack:
         log_file = stack.enter_context(log.open("ab", buffering=0)) if log else None
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        child = stack.enter_context(started(argv, cwd=cwd, env=env, **pipes))  # type: ignore[arg-type]
+        pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        child = stack.enter_context(started(argv, cwd=cwd, env=env, **pipes))
         assert child.stdout and child.stderr
         streams = stack.enter_context(selectors.DefaultSelector())
         streams.register(child.stdout, selectors.EVENT_READ, stdout)

@@ -63,8 +63,8 @@ def capture(deployment: Deployment, prompt: str, tokens: int) -> Dump:
 
     def build(folder: Path) -> None:
         # No warm-up: its events would be mixed into the dump.
-        flags = {"max_new_tokens": tokens, "ignore_eos": True}
-        deployment.generate(prompt, etdump=folder / FILE_NAME, show=True, **flags)
+        dump = folder / FILE_NAME
+        deployment.generate(prompt, etdump=dump, show=True, max_new_tokens=tokens, ignore_eos=True)
 
     program, inputs = deployment.program, {**deployment.origin, "when": unique_name()}
     artifact = deployment.workspace.make("profiles", program.backend, inputs, build)

@@ -65,15 +65,15 @@ def read_grid(path: str | Path) -> list[Cell]:
         name: values if isinstance(values, list) and name not in INTERLEAVED else [values]
         for name, values in grid.items()
     }
-    for name, values in axes.items():
-        if not values:
+    for name, axis in axes.items():
+        if not axis:
             raise CookbookError(f"{name} has an empty list in {path}. Give it a value.")
     if (size := math.prod(map(len, axes.values()))) > MAX_CELLS:
         sizes = " × ".join(f"{len(v)} {name}" for name, v in axes.items() if len(v) > 1)
         raise CookbookError(f"The grid has {size:,} cells ({sizes}). The limit is {MAX_CELLS}.")
     if not axes:
         raise CookbookError(f"{path} is empty. Give it lines such as `recipe: [lean, calibrated]`.")
-    cells = {}
+    cells: dict[str, Cell] = {}
     for combination in itertools.product(*axes.values()):
         values = parameters.convert(dict(zip(axes, combination, strict=True)), defaults)
         varied = [f"{name}={values[name]}" for name in axes if len(axes[name]) > 1]

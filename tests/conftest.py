@@ -90,7 +90,7 @@ def tiny_model(made_once):
 
 @pytest.fixture(scope="session")
 def finished(made_once, tiny_model):
-    """A workspace after the main job, at a path that upstream's exporter would trip on. Read-only."""
+    """A workspace after the main job, at a path that trips upstream's exporter. Read-only."""
 
     def run(folder):
         nbhelpers("run", "--model", tiny_model, "--workspace", folder, *TINY)

@@ -134,7 +134,7 @@ def test_a_full_disk_is_named_before_or_during_the_push_and_recovers(
 ):
     with SandboxedPhone(adb_server, tmp_path / "small", disk_bytes=20_000_000) as phone:
         target, file = connect(phone.serial), upload(tmp_path / "model.pte", 10)
-        phone.shell("dd if=/dev/zero of=/data/local/tmp/photos bs=1000000 count=15")
+        phone.shell("head -c 15000000 /dev/zero >/data/local/tmp/photos")
         with pytest.raises(CookbookError, match=r"has 5\.0 MB free, and the files need 15\.0 MB"):
             target.put([file])
         with monkeypatch.context() as patch:  # as if the disk filled after the check

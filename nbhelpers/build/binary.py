@@ -3,6 +3,7 @@
 import mmap
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
@@ -41,7 +42,7 @@ class Binary:
 def inspect(path: Path) -> Binary:
     with path.open("rb") as file:
         try:
-            elf = ELFFile(file)
+            elf: Any = ELFFile(file)
             machine = elf["e_machine"]
             loaders = [segment.get_interp_name() for segment in elf.iter_segments("PT_INTERP")]
             alignment = min(segment["p_align"] for segment in elf.iter_segments("PT_LOAD"))

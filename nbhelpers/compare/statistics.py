@@ -118,7 +118,7 @@ def labels(table: pd.DataFrame, ignore: tuple[str, ...] = ("prompt_length",)) ->
     always = ["recipe", "backend", "target"]
     label = table[always].fillna("").astype(str).agg(" · ".join, axis=1).str.strip(" ·")
     for name in (name for name in CONFIGURATION if name not in (*always, *ignore)):
-        values = table[name].map(lambda value: _short(value), na_action="ignore").fillna("")
+        values = table[name].map(lambda value: "" if pd.isna(value) else _short(value))
         ambiguous = values.groupby(label).transform("nunique") > 1
         prefix = f" · {name} " if pd.api.types.is_numeric_dtype(table[name]) else " · "
         label = label.where(~ambiguous | (values == ""), label + prefix + values.astype(str))

@@ -61,7 +61,7 @@ def quantize(
         require_disk(
             folder, recipes.estimate_file_bytes(model.shape, options, "vulkan"), "Quantizing"
         )
-        arguments = {**settings, "path": folder / WEIGHTS_FILE}
+        arguments: Json = {**settings, "path": folder / WEIGHTS_FILE}
         if calibrated:
             label, function = "Calibrating", "nbhelpers.calibrate:calibrate_checkpoint"
             where = {

@@ -108,10 +108,11 @@ def _spelled_out(node: Any, backend: str) -> torch.fx.Node:
         *(integers, group, scales, zeros, torch.int8, -limit, limit - 1),
     )
     result, aten = node.meta["val"], exir_ops.edge.aten
-    if backend != "vulkan" or [user.target for user in node.users] != [aten.view_copy.default]:
+    beside_a_view = any(each.target == aten.view_copy.default for each in (inputs, *node.users))
+    if backend != "vulkan" or not beside_a_view:
         return add(aten.linear.default, result, inputs, weight)
     # Vulkan fuses the views on both sides of a linear into it, expecting the pair that flattens
-    # the batch and restores it. Without that pair it would swallow the split into heads.
+    # the batch and restores it. Without that pair it would swallow the views to and from heads.
     rows = add(aten.view_copy.default, inputs.meta["val"][0], inputs, [-1, stored.shape[1]])
     product = add(aten.linear.default, result[0], rows, weight)
     return add(aten.view_copy.default, result, product, [1, -1, stored.shape[0]])

@@ -70,7 +70,8 @@ def round_checkpoint(
     checkpoint: str, bits: int, group_size: int, embedding_group_size: int | None, path: str
 ) -> None:
     """Round every matrix of a checkpoint on its own. Runs in a worker."""
-    weights, stored = read_weights(Path(checkpoint)), {}
+    weights = read_weights(Path(checkpoint))
+    stored: dict[str, Tensor] = {}
     done, total = 0, sum(weight.numel() for weight in weights.values())
     for key, weight in weights.items():
         name = key.removesuffix(".weight")

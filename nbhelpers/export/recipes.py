@@ -128,8 +128,11 @@ def estimate_parts(shape: Shape, options: Options, backend: str) -> dict[str, in
     per_weight = options.mode.weight_bits / 8 + per_group / (options.group_size or shape.dim)
     group = options.embedding_group_size
     table = shape.embedding_weights * (0.5 + 4 / group if group else 4)
-    rope = options.context_length * shape.head_dim * (8 if backend == "xnnpack" else 4)
-    return {TABLE: round(table), LINEARS: round(shape.linear_weights * per_weight), REST: rope}
+    # The RoPE tables.
+    rest = options.context_length * shape.head_dim * (8 if backend == "xnnpack" else 4)
+    if backend == "vulkan":  # its file also holds one empty cache, which all blocks start from
+        rest += shape.kv_cache_bytes(options.context_length) // (2 * shape.n_layers)
+    return {TABLE: round(table), LINEARS: round(shape.linear_weights * per_weight), REST: rest}
 
 
 def estimate_file_bytes(shape: Shape, options: Options, backend: str) -> int:

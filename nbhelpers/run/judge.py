@@ -14,7 +14,8 @@ CANDIDATES = 50
 def judge(workspace: str, control: str, cases: list[Json], limit: float, threads: int) -> Json:
     program = Program.open(Workspace(workspace), control)
     use_threads(threads)
-    engine, tokenizer, results = Engine(str(program.path)), program.tokenizer, []
+    engine, tokenizer = Engine(str(program.path)), program.tokenizer
+    results: list[list[float]] = []
     for case in cases:
         advance(len(results) / len(cases), "scoring answers")
         prompt, output = tokenizer.encode(case["prompt"]), bytes.fromhex(case["output"])

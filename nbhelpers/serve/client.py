@@ -74,7 +74,8 @@ class Endpoint:
         self, messages: Sequence[Any], max_tokens: int, on_text: Callable[[str], None] | None = None
     ) -> Reply:
         """One greedy answer. Times come from the stream, and counts from the server."""
-        text, arrivals, usage = "", [], None
+        text, usage = "", None
+        arrivals: list[float] = []
         with self.explained():
             start = time.perf_counter()
             for chunk in self.client.chat.completions.create(

@@ -4,6 +4,7 @@ The wheel cannot run Vulkan. Given a Vulkan file, this runs the XNNPACK file tha
 /state, maps files named like the Vulkan libraries, and traces with the recorded Vulkan dump.
 """
 
+# ruff: noqa: E501  (logcat's lines are kept whole)
 import lzma
 import mmap
 import os
