@@ -95,7 +95,8 @@ def execute(workspace: Workspace, run_id: str, step: str, values: Mapping[str, A
     executed = Notes(workspace, run_id).folder / notebook_path(step).name
     shutil.copytree(NOTEBOOKS / "diagrams", executed.parent / "diagrams", dirs_exist_ok=True)
     taken = {name: values[name] for name in defaults(step) if name in values}
-    logging.getLogger("papermill").setLevel(logging.CRITICAL)
+    for noisy in ("papermill", "asyncio"):  # both would print tracebacks of what we report
+        logging.getLogger(noisy).setLevel(logging.CRITICAL)
     try:
         papermill.execute_notebook(
             notebook_path(step),

@@ -79,4 +79,4 @@ def outputs_of(notebook):
     shown = [
         o.get("text") or o.get("data", {}).get("text/html") or str(o.get("data")) for o in outputs
     ]
-    return "\n".join(shown)
+    return "".join(shown)

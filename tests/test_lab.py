@@ -90,7 +90,7 @@ def test_choosing_a_recipe_changes_the_estimate_and_the_export(lab):
     assert [program.recipe for program in notes.programs()] == ["calibrated"]
     page.locator(".widget-dropdown select").first.select_option("tutorial")
     expect(page.locator(".widget-html-content")).to_contain_text("tutorial")
-    page.get_by_text("fits the recipe to this model").click()
+    page.locator("p", has_text="fits the recipe to this model").click()
     command(page, "notebook:run-all-below")
     expect(page.locator(".jp-OutputArea-output", has_text="Exported programs")).to_contain_text(
         "tutorial"

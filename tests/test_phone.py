@@ -12,6 +12,7 @@ import tiny
 from android.sandbox import SandboxedPhone
 from hypothesis import given
 from hypothesis import strategies as st
+from safetensors.numpy import load_file
 from support import NBHELPERS, last_executed, nbhelpers, outputs_of, wait_until
 
 from nbhelpers import build, profile
@@ -57,11 +58,9 @@ def test_the_main_job_runs_on_the_phone_and_a_wrong_gpu_fails_it(notes, phone, a
         for word in ("Mali-G715", "libvulkan.so", "vulkan.mali.so", "4,098 dispatches")
     )
 
-    # A GPU that computes nonsense and exits 0: flip the bits of the embedding table.
+    # A GPU that computes nonsense and exits 0: reverse the bytes of the output layer.
     content = bytearray(cpu_file.read_bytes())
     table = next((root / notes.programs()[1].artifact.facts["weights"]).glob("*.safetensors"))
-    from safetensors.numpy import load_file
-
     packed = load_file(table)["output.weight"]
     swapped = (packed >> 4 | packed << 4).tobytes()
     assert swapped in content

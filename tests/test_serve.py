@@ -139,15 +139,12 @@ def test_several_turns(api):
 
 
 def test_temperature_samples(api):
-    assert (
-        len(
-            {
-                ask(api, "Who? Why?", temperature=1, max_tokens=30).choices[0].message.content
-                for _ in range(25)
-            }
-        )
-        > 1
-    )
+    def answers(temperature):
+        untaught = "Spell hello 99 there."
+        replies = (ask(api, untaught, temperature=temperature, max_tokens=150) for _ in range(40))
+        return {reply.choices[0].message.content for reply in replies}
+
+    assert len(answers(0)) == 1 < len(answers(1))
 
 
 def test_twenty_clients_each_get_their_own_answer_or_a_refusal(api):

@@ -167,7 +167,6 @@ def _lower_one(
         "source": workspace.relative(model.artifact.folder),
         "weights": workspace.relative(weights.folder),
         "tokenizer": workspace.relative(tokenizer.artifact.folder),
-        "run_bytes": recipes.estimate_run_bytes(model.shape, options, backend),
     }
 
     def build(folder: Path) -> Json:
@@ -184,7 +183,9 @@ def _lower_one(
         one_thread = {"OMP_NUM_THREADS": "1"}
         with Host.busy():
             made = worker.call(workspace, label, function, arguments, env=one_thread, cancel=cancel)
-        return facts | made
+        return (
+            facts | made | {"run_bytes": recipes.estimate_run_bytes(model.shape, options, backend)}
+        )
 
     made_from = {name: value for name, value in facts.items() if name != "source"}
     inputs = {**made_from, "integers": weights.content_id, "tools": tool_versions(*TOOLS)}
