@@ -23,9 +23,8 @@ def main(real_results):
         samples = results.load(Path(folder))
         loaded = time.monotonic()
         board = statistics.leaderboard(statistics.summarize(samples))
-    print(
-        f"load {loaded - start:.1f} s; summarize into {len(board)} rows {time.monotonic() - loaded:.1f} s"
-    )
+    print(f"Loading: {loaded - start:.1f} s")
+    print(f"Summarizing into {len(board)} rows: {time.monotonic() - loaded:.1f} s")
 
 
 if __name__ == "__main__":

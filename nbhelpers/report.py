@@ -10,7 +10,7 @@ PAGE = jinja2.Environment(autoescape=True).from_string("""<!doctype html>
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <title>{{ summary.model or "Cookbook" }}: run report</title>
 <style>
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 62rem; margin: 2rem auto; padding: 0 1rem }
+body { font: 15px/1.5 system-ui, sans-serif; max-width: 68rem; margin: 2rem auto; padding: 0 1rem }
 h2 { border-bottom: 1px solid #ccc; margin-top: 2.2rem }
 section { overflow-x: auto; margin-bottom: 1.2rem }
 table { border-collapse: collapse; font-size: 13px }

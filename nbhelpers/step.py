@@ -6,6 +6,8 @@ import html
 import io
 import logging
 import os
+import re
+import textwrap
 from pathlib import Path
 from typing import Any
 
@@ -46,7 +48,7 @@ class Step:
             own["target"], own.get("backend", ""), tracing=tracing, **limits
         )
 
-    def show(self, title: str, exhibit: Any) -> None:
+    def show(self, title: str, exhibit: Any, report: bool = True) -> None:
         """Display a table, a chart or some text under a title, and keep it for the report."""
         from IPython.display import HTML, Image, display
 
@@ -54,10 +56,13 @@ class Step:
             png = _as_png(exhibit.figure, title)
             display(Image(png, retina=True, alt=title))
             source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
-            self._exhibits[title] = f'<img alt="{html.escape(title)}" src="{source}">'
+            markup = f'<img alt="{html.escape(title)}" src="{source}">'
         else:
-            self._exhibits[title] = f"<p><b>{html.escape(title)}</b></p>{_as_html(exhibit)}"
-            display(HTML(self._exhibits[title]))
+            markup = f"<p><b>{html.escape(title)}</b></p>{_as_html(exhibit)}"
+            # Without these classes, Jupyter would typeset text between dollar signs.
+            display(HTML(f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'))
+        if report:
+            self._exhibits[title] = markup
 
     def finish(self, **facts: Any) -> None:
         """Leave this notebook's note. Widgets may have changed the parameters, so read them now."""
@@ -100,7 +105,7 @@ def _set_up_display() -> None:
 def _as_png(figure: Any, title: str) -> bytes:
     from matplotlib import pyplot
 
-    figure.suptitle(title, fontsize=11, wrap=True)
+    figure.suptitle(textwrap.fill(title, 100), fontsize=11)
     figure.set_layout_engine("constrained")
     image = io.BytesIO()
     figure.savefig(image, format="png", dpi=170, bbox_inches="tight")
@@ -113,10 +118,11 @@ def _as_html(exhibit: Any) -> str:
         return f'<pre style="white-space: pre-wrap">{html.escape(exhibit)}</pre>'
     table = exhibit.to_frame() if exhibit.ndim == 1 else exhibit
     numbered = table.index.dtype == "int64" and table.index.name is None
-    markup = table.astype(object).map(_cell_text).to_html(index=not numbered, border=0)
-    # Without these classes, Jupyter would typeset text between dollar signs as mathematics.
-    classes = 'class="dataframe tex2jax_ignore mathjax_ignore"'
-    return markup.replace('class="dataframe"', classes, 1).replace("<td>", "<td align=left>")
+    cells = table.astype(object).map(_cell_text).rename_axis(index=None, columns=None)
+    markup = cells.to_html(index=not numbered, border=0, justify="left")
+    size = ' style="font-size: 11px"' if len(table.columns) > 10 else ""
+    markup = re.sub(r"<(t[dh])>", r'<\1 style="text-align: left">', markup)
+    return markup.replace("<table", f"<table{size}", 1)
 
 
 def _cell_text(value: Any) -> str:
@@ -124,4 +130,4 @@ def _cell_text(value: Any) -> str:
         return "–"
     if isinstance(value, float):
         return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
-    return str(value)
+    return f"{value:,}" if isinstance(value, int) and value >= 10**6 else str(value)

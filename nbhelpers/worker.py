@@ -62,6 +62,7 @@ def call(
             bar.set_postfix_str(outcome.get("phase", "starting"), refresh=False)
             bar.update(outcome.get("fraction", 0.0) - bar.n)
 
+        env = {"THP_MEM_ALLOC_ENABLE": "1", **(env or {})}  # spares torch millions of page faults
         argv = process.python_module("nbhelpers.worker", function, job)
         result = process.run(
             argv, env=env, log=log, on_stdout=on_stdout, on_poll=on_poll, show=False

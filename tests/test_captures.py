@@ -111,7 +111,8 @@ def test_the_published_table_comes_out_of_a_log_in_the_runners_format():
     counts = {"prompt_tokens": 7, "generated_tokens": 112, "aggregate_sampling_time_ms": 190}
     log = (
         "I 00:00:12.917000 executorch:text_llm_runner.cpp:257] RSS after finishing text "
-        f"generation: 2404.800781 MiB (0 if unsupported)\nPyTorchObserver {json.dumps(times | counts)}"
+        "generation: 2404.800781 MiB (0 if unsupported)\n"
+        f"PyTorchObserver {json.dumps(times | counts)}"
     )
     assert runlog.read(log).metrics == pytest.approx(published.METRICS, abs=1e-3)
 

@@ -141,7 +141,8 @@ def test_the_command_restates_the_qpc(site):
         ],
         *["--max-seq-len-to-capture", "128", "--max-num-seqs", "1", "--quantization", "mxfp6"],
         *["--kv-cache-dtype", "mxint8", "--override-qaic-config"],
-        f"num_cores:16 qpc_path:{qpc} ccl_enabled:True comp_ctx_lengths_prefill=1024,2048,4096,8192 "
+        f"num_cores:16 qpc_path:{qpc} ccl_enabled:True "
+        "comp_ctx_lengths_prefill=1024,2048,4096,8192 "
         "comp_ctx_lengths_decode=1024,2048,4096,8192",
     ]
 

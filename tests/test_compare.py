@@ -90,7 +90,8 @@ def test_killing_the_writer_loses_no_finished_sample(tmp_path):
     script = (
         "import sys, pathlib; from nbhelpers.compare import results\n"
         "for n in range(10**5):\n"
-        "    results.append(pathlib.Path(sys.argv[1]), [results.new_sample(n=n, text='x' * 20000)])\n"
+        "    sample = results.new_sample(n=n, text='x' * 20000)\n"
+        "    results.append(pathlib.Path(sys.argv[1]), [sample])\n"
         "    print(n, flush=True)"
     )
     with subprocess.Popen([sys.executable, "-c", script, path], stdout=subprocess.PIPE) as writer:

@@ -51,7 +51,7 @@ def plain(notes, lean, made_once):
 
 
 def vulkan_calls(path):
-    """Each GPU operator with its arguments' sizes, layouts and constants, and who made its inputs."""
+    """Each GPU operator, with its arguments' sources, sizes, layouts and constants."""
     pte = upstream.read_pte(path)
     (graph,) = contents.vulkan_graphs(pte, pte.program.execution_plan[0])
     numbers, same_as = {}, {}

@@ -58,7 +58,7 @@ def lab(complete, tmp_path_factory):
         wait_until(answers)
 
         def run_notebook(step, through, **parameters):
-            """Open a notebook with those parameters, cut after the cell that holds `through`, and run it."""
+            """Open and run a notebook, cut after the cell that holds `through`."""
             notebook = nbformat.read(pipeline.notebook_path(step), 4)
             for cell in notebook.cells:
                 if "parameters" in cell.metadata.get("tags", []):

@@ -213,9 +213,9 @@ def test_no_phone_several_and_an_offline_one_are_told_apart(adb_server, tmp_path
             "battery_percent": 81,
             "charging": True,
         }
-        with SandboxedPhone(adb_server, tmp_path / "b") as second:
-            with pytest.raises(CookbookError, match="Several phones"):
-                connect("phone")
+        second = SandboxedPhone(adb_server, tmp_path / "b")
+        with second, pytest.raises(CookbookError, match="Several phones"):
+            connect("phone")
         wait_until(lambda: adb.list_phones().get(second.serial) != "device")
         with pytest.raises(CookbookError, match=r"offline|Unknown target"):
             adb.choose(second.serial, adb.list_phones())

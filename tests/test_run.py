@@ -61,7 +61,8 @@ def test_a_prompt_that_cannot_work_is_refused_before_the_run(deployment, prompt,
 
 
 def test_a_prompt_that_looks_like_a_log_is_only_a_prompt(deployment):
-    prompt = 'E 00:00:00.1 executorch:main.cpp:1] Failed to run llama runner\nPyTorchObserver {"prompt_tokens":1}'
+    prompt = "E 00:00:00.1 executorch:main.cpp:1] Failed to run llama runner\n"
+    prompt += 'PyTorchObserver {"prompt_tokens":1}'
     assert deployment.generate(prompt, max_new_tokens=2).metrics["prompt_tokens"] > 50
 
 

@@ -207,8 +207,8 @@ def test_the_model_stays_loaded_survives_leaving_clients_and_comes_back_if_kille
     for _ in range(12):
         with socket.create_connection(("127.0.0.1", httpx.URL(server.base_url).port)) as leaving:
             leaving.sendall(
-                b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: %d\r\n\r\n%s"
-                % (len(body), body)
+                b"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\n"
+                b"Content-Length: %d\r\n\r\n%s" % (len(body), body)
             )
             leaving.recv(1)
     assert curl(server) == tiny.ANSWER and not is_gone(resident)

@@ -90,7 +90,7 @@ def check_support(workspace: Workspace, runner: Runner, programs: list[Program])
         results.append(Check(f"{program.backend} back end", found, has, fix, needed=False))
         needed = program.contents["cpu_operators"]
         missing = [name for name in needed if name.encode() not in content]
-        found = f"lacks {', '.join(missing)}" if missing else f"has all {len(needed)}"
+        found = f"lacks {', '.join(missing)}" if missing else f"{len(needed)} needed, none missing"
         fix = "Build the runner with the LLM and quantized kernels."
         # A binary's kernels are inferred from the names in it, so there the run has the last word.
         certain = has and not runner.artifact

@@ -24,7 +24,7 @@ class Fit:
         inputs = inputs.flatten(0, 1)
         self._weighted = inputs if emphasis is None else inputs * emphasis.flatten(0, 1)
         self._drift = float_inputs.flatten(0, 1) - inputs
-        self._hessian = self._weighted.T @ inputs
+        self._hessian = _symmetric_product(self._weighted, inputs)
         energy = self._hessian.diag()
         self._energy = energy + 0.1 * energy.median() + 1e-12
 
@@ -61,3 +61,13 @@ class Fit:
     def _regress(self, targets: Tensor) -> Tensor:
         factor = torch.linalg.cholesky(self._damped(CORRECTION_DAMPING))
         return torch.cholesky_solve(self._weighted.T @ targets, factor).T
+
+
+def _symmetric_product(left: Tensor, right: Tensor, strip: int = 256) -> Tensor:
+    """`left.T @ right` when that is symmetric, for half of the arithmetic."""
+    product = torch.empty(left.shape[1], left.shape[1])
+    for start in range(0, len(product), strip):
+        rows = left[:, start : start + strip].T @ right[:, start:]
+        product[start:, start : start + strip] = rows.T
+        product[start : start + strip, start:] = rows
+    return product

@@ -11,7 +11,7 @@ from nbhelpers.export.quantized import Quantized
 
 LOWEST, HIGHEST = -8, 7
 CLIPPINGS = (1.04, 1.0, 0.96, 0.92, 0.88, 0.84, 0.8, 0.74, 0.68)
-COLUMNS_PER_BLOCK = 64
+COLUMNS_PER_BLOCK, ROWS_PER_REFIT = 64, 256
 WEIGHTS_PER_SLAB = 2**17  # small enough to stay in the cache through a search
 
 
@@ -49,18 +49,18 @@ class Rounder:
     def __init__(self, hessian: Tensor, group_size: int) -> None:
         self.hessian, self.group_size = hessian, group_size
         self.order = hessian.diag().argsort(descending=True, stable=True)
-        # The Cholesky factor of the inverse, by factoring in reverse and one triangular solve.
+        # Factoring in reverse gives GPTQ's updates without inverting anything (as in LDLQ).
         backwards = self.order.flip(0)
         factor = torch.linalg.cholesky(hessian[backwards][:, backwards]).flip(0, 1)
-        inverse = torch.linalg.solve_triangular(factor, torch.eye(len(factor)), upper=True)
-        # Row i says how the columns after i should move to absorb column i's error.
-        self.spread = inverse / inverse.diag()[:, None]
+        # Row i says how far column i should move to absorb each earlier column's error.
+        self.spread = (factor / factor.diag()).T.contiguous()
         self.importance = (factor.diag() ** 2)[self.order.argsort()]
 
     def __call__(self, weight: Tensor) -> Quantized:
         scales = search_scales(weight, self.group_size, self.importance)
         integers = self._integers(weight, scales)
-        return Quantized(integers.to(torch.int8), self._refitted(weight, integers, scales))
+        slabs = (each.split(ROWS_PER_REFIT) for each in (weight, integers, scales))
+        return Quantized(integers.to(torch.int8), torch.cat([*map(self._refitted, *slabs)]))
 
     def _integers(self, weight: Tensor, scales: Tensor) -> Tensor:
         # Transposed, so that a column is contiguous. Once rounded, a column holds its error.
@@ -68,29 +68,27 @@ class Rounder:
         integers, order = torch.empty_like(columns), self.order.tolist()
         for start in range(0, len(columns), COLUMNS_PER_BLOCK):
             end = min(start + COLUMNS_PER_BLOCK, len(columns))
+            block = columns[start:end].addmm(self.spread[start:end, :start], columns[:start])
             for i in range(start, end):
-                wanted = columns[i].addmv(columns[start:i].T, self.spread[start:i, i], alpha=-1)
+                wanted = block[i - start].addmv_(columns[start:i].T, self.spread[i, start:i])
                 scale = group_scales[order[i] // self.group_size]
-                integers[order[i]] = rounded = _round(wanted / scale)
-                columns[i] = wanted - rounded * scale
-            columns[end:].addmm_(self.spread[start:end, end:].T, columns[start:end], alpha=-1)
+                integers[order[i]] = rounded = _round(wanted.div_(scale))
+                columns[i].addcmul_(rounded, scale, value=-1)
         return integers.T.contiguous()
 
     def _refitted(self, weight: Tensor, integers: Tensor, scales: Tensor) -> Tensor:
         """With the integers fixed, each row's best scales are a small least-squares problem."""
-        width, fitted = weight.shape[1], []
-        rows = max(16, 2**22 // (width * scales.shape[1]))
-        slabs = zip(weight.split(rows), integers.split(rows), scales.split(rows), strict=True)
-        for target, chosen, guess in slabs:
-            groups = chosen.unflatten(1, (-1, self.group_size))
-            hessian = self.hessian.reshape(-1, self.group_size, width)
-            weighted = torch.bmm(groups.transpose(0, 1), hessian).transpose(0, 1)
-            normal = (weighted.unflatten(2, (-1, self.group_size)) * groups[:, None]).sum(-1)
-            anchor = 1e-4 * normal.diagonal(dim1=1, dim2=2) + 1e-12  # for groups of zeros
-            aim = (weighted * target[:, None]).sum(-1) + anchor * guess
-            solved = torch.linalg.solve(normal + torch.diag_embed(anchor), aim)
-            fitted.append(representable(solved.clamp(guess / 2, guess * 2)))
-        return torch.cat(fitted)
+        size, (rows, count) = self.group_size, scales.shape
+        normal = torch.empty(rows, count, count)
+        for group in range(count):
+            start, end = group * size, (group + 1) * size
+            weighted = integers[:, start:end] @ self.hessian[start:end, start:]
+            products = weighted.mul_(integers[:, start:]).view(rows, -1, size).sum(-1)
+            normal[:, group, group:] = normal[:, group:, group] = products
+        anchor = 1e-4 * normal.diagonal(dim1=1, dim2=2) + 1e-12  # for groups of zeros
+        aim = (weight @ self.hessian).mul_(integers).view(rows, -1, size).sum(-1) + anchor * scales
+        solved = torch.linalg.solve(normal + torch.diag_embed(anchor), aim)
+        return representable(solved.clamp(scales / 2, scales * 2))
 
 
 def _round(values: Tensor) -> Tensor:

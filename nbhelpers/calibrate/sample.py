@@ -47,7 +47,8 @@ def sample_rows(
         for layer in range(shape.n_layers):
             block = blocks[layer] if resident else reference.block_weights(weights, layer)
             hidden = reference.run_block(shape, block, hidden, cache[layer], position)
-        logits = reference.rms_norm(shape, hidden[:, 0], weights["norm.weight"]) @ output.T
+        normed = reference.rms_norm(shape, hidden, weights["norm.weight"])
+        logits = reference.project(normed, output)[:, 0]
         logits[::2, tokenizer.eos_ids] = -torch.inf  # or a document soon turns into a chat
         cumulative = logits.softmax(-1).cumsum(-1)
         draws = torch.rand(rows, 1, generator=generator) * cumulative[:, -1:]

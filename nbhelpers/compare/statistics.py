@@ -119,7 +119,8 @@ def labels(table: pd.DataFrame, ignore: tuple[str, ...] = ("prompt_length",)) ->
     label = table[always].fillna("").astype(str).agg(" · ".join, axis=1).str.strip(" ·")
     for name in (name for name in CONFIGURATION if name not in (*always, *ignore)):
         values = table[name].map(lambda value: "" if pd.isna(value) else _short(value))
-        ambiguous = values.groupby(label).transform("nunique") > 1
+        rivals = [label, *(table[name] for name in ignore)]
+        ambiguous = values.groupby(rivals, dropna=False).transform("nunique") > 1
         prefix = f" · {name} " if pd.api.types.is_numeric_dtype(table[name]) else " · "
         label = label.where(~ambiguous | (values == ""), label + prefix + values.astype(str))
     return label
@@ -153,6 +154,7 @@ def leaderboard(table: pd.DataFrame) -> pd.DataFrame:
             "new": table["generation_length"].astype("Int64"),
             "clients": table["concurrency"].astype("Int64"),
             "samples": table["samples"],
+            "check": table["check"],
             "prefill tok/s": with_interval("prefill"),
             "decode tok/s": with_interval("decode"),
             "decode vs best": table["decode_vs_best"],
@@ -161,7 +163,6 @@ def leaderboard(table: pd.DataFrame) -> pd.DataFrame:
             "file MB": (table["file_bytes"] / 1e6).round(1),
             "KL": table["kl"].round(3),
             "throttled": table["throttled"],
-            "check": table["check"],
             "unbeaten": table["unbeaten"].map({True: "yes", False: "no"}),
         }
     )

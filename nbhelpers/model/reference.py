@@ -41,6 +41,13 @@ def block_weights(weights: Mapping[str, Tensor], layer: int) -> Block:
     }
 
 
+def project(inputs: Tensor, weight: Tensor) -> Tensor:
+    if inputs.shape[1] > 1:
+        return inputs @ weight.T
+    # For one token of each row, BLAS shares the work between cores only in this order.
+    return (weight @ inputs[:, 0].T).T.contiguous()[:, None]
+
+
 def rms_norm(shape: Shape, hidden: Tensor, weight: Tensor) -> Tensor:
     return functional.rms_norm(hidden, (shape.dim,), weight.float(), shape.norm_eps)
 
@@ -54,7 +61,7 @@ def attend(
     turn = torch.polar(torch.ones_like(angles), angles)
 
     def heads(name: str, rotate: bool) -> Tensor:
-        values = (inputs @ block[name].T).view(batch, length, -1, shape.head_dim)
+        values = project(inputs, block[name]).view(batch, length, -1, shape.head_dim)
         if rotate:
             pairs = torch.view_as_complex(values.unflatten(-1, (-1, 2)))
             values = torch.view_as_real(pairs * turn).flatten(-2)
@@ -76,17 +83,17 @@ def attend(
 
 def gate(block: Block, inputs: Tensor) -> Tensor:
     """The feed-forward network up to its output projection."""
-    gates = functional.silu(inputs @ block["feed_forward.w1"].T, inplace=True)
-    return gates.mul_(inputs @ block["feed_forward.w3"].T)
+    gates = functional.silu(project(inputs, block["feed_forward.w1"]), inplace=True)
+    return gates.mul_(project(inputs, block["feed_forward.w3"]))
 
 
 def run_block(
     shape: Shape, block: Block, hidden: Tensor, cache: Tensor | None = None, start: int = 0
 ) -> Tensor:
     mixed = attend(shape, block, rms_norm(shape, hidden, block["attention_norm"]), cache, start)
-    hidden = hidden + mixed @ block["attention.wo"].T
+    hidden = hidden + project(mixed, block["attention.wo"])
     gated = gate(block, rms_norm(shape, hidden, block["ffn_norm"]))
-    return hidden + gated @ block["feed_forward.w2"].T
+    return hidden + project(gated, block["feed_forward.w2"])
 
 
 def final_hidden(shape: Shape, weights: Mapping[str, Tensor], tokens: Tensor) -> Tensor:
