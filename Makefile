@@ -24,16 +24,14 @@ notebooks: setup
 
 setup: .venv/.installed
 
-# The markers are written last, so an interrupted install is taken up again.
-.venv/.created:
+# An environment that you made yourself is used as it is. pip is the last thing to arrive in one.
+$(BIN)/pip:
 ifneq ($(CONDA),)
-	rm -rf .venv
 	"$(CONDA)" env create --yes --quiet --prefix "$(CURDIR)/.venv" --file environment.yml
 else
 	$(PYTHON) -m venv .venv
 endif
-	touch $@
 
-.venv/.installed: pyproject.toml | .venv/.created
+.venv/.installed: pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	touch $@

@@ -81,4 +81,6 @@ def _phone(serial: str, needed: bool) -> Check:
         return Check(f"phone {serial}", "not usable", False, str(error), needed)
     found = "{model}, Android {android}, {abi}, {gpu}".format_map(facts)
     fix = "ExecuTorch's runner needs a 64-bit Android 9 or newer."
-    return Check(f"phone {serial}", found, "64" in facts["abi"], fix, needed)
+    return Check(
+        f"phone {serial}", found, "64" in facts["abi"] and facts["api_level"] >= 28, fix, needed
+    )

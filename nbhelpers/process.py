@@ -102,6 +102,7 @@ def run(
         streams.register(child.stdout, selectors.EVENT_READ, stdout)
         streams.register(child.stderr, selectors.EVENT_READ, stderr)
         while streams.get_map() or child.poll() is None:
+            had_exited = child.poll() is not None
             ready = streams.select(POLL_SECONDS if streams.get_map() else 0.01)
             for stream, _ in ready:
                 if not (chunk := os.read(stream.fd, 65536)):
@@ -112,7 +113,7 @@ def run(
                     log_file.write(chunk)
                 if on_stdout and stream.data is stdout:
                     on_stdout(chunk)
-            if not ready and child.poll() is not None:
+            if had_exited and not ready:
                 break  # a grandchild still holds the pipes
             if on_poll and time.monotonic() - polled >= POLL_SECONDS:
                 polled = time.monotonic()

@@ -122,6 +122,8 @@ def opening(dump: Dump) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
+    except (CookbookError, ImportError, MemoryError):
+        raise
     except Exception as error:
         raise not_a_dump from error
     finally:

@@ -34,8 +34,9 @@ class Step:
         self.name, self.variables, self.headless = name, variables, bool(injected)
         self._names = assigned_names(own[-1]) if own else [*parameters.KINDS.keys() & variables]
         given = [*self._names, *assigned_names("\n".join(injected))]
+        _leave_the_notebooks_folder(variables["workspace"])
         variables.update(parameters.convert({name: variables[name] for name in given}, self._names))
-        self.workspace = Workspace(_workspace_folder(variables["workspace"]))
+        self.workspace = Workspace(variables["workspace"])
         self.notes = Notes(self.workspace, variables.get("run_id", ""))
         self._exhibits: dict[str, str] = {}
         _set_up_display()
@@ -80,12 +81,11 @@ class Step:
             raise CookbookError(problem)
 
 
-def _workspace_folder(folder: str) -> Path:
+def _leave_the_notebooks_folder(folder: str) -> None:
     # JupyterLab starts a kernel beside its notebook, and `make run` at the top of the checkout.
     here = Path.cwd()
     if folder == "workspace" and here.name == "notebooks" and (here.parent / "Makefile").is_file():
         os.chdir(here.parent)
-    return Path(folder)
 
 
 def _set_up_display() -> None:

@@ -25,6 +25,38 @@ def runtime() -> Any:
     return _C
 
 
+def load_module(path: str, trace: bool) -> Any:
+    return runtime()._load_for_executorch(path, enable_etdump=trace)
+
+
+def use_threads(count: int) -> None:
+    """Below 1 keeps the runtime's own choice."""
+    if count > 0:
+        runtime()._unsafe_reset_threadpool(count)
+
+
+def capabilities() -> dict[str, list[str]]:
+    names = runtime()._get_registered_backend_names()
+    backends = sorted(name.removesuffix("Backend").lower() for name in names)
+    return {"backends": backends, "operators": runtime()._get_operator_names()}
+
+
+def edge_operators() -> Any:
+    """The edge dialect's namespace, with the quantized operators registered in it."""
+    import executorch.exir.passes._quant_patterns_and_replacements  # noqa: F401
+    import torchao.quantization  # noqa: F401
+    from executorch.exir.dialects._ops import ops
+
+    return ops.edge
+
+
+def edge_config(preserved: list[Any]) -> Any:
+    """As upstream's Llama exporter has it: quantized operators do not pass the verifier."""
+    from executorch.exir import EdgeCompileConfig
+
+    return EdgeCompileConfig(_check_ir_validity=False, _skip_dim_order=True, preserve_ops=preserved)
+
+
 class Pte(NamedTuple):
     program: Any  # upstream's dataclasses
     named_data: dict[str, memoryview]  # the delegates' weights; equal ones are one object

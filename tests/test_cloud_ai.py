@@ -210,8 +210,7 @@ def test_a_server_is_awaited_and_stopped_and_its_port_is_not_shared(tmp_path):
 def test_a_server_that_dies_early_or_never_answers_is_explained(tmp_path):
     port = launch.free_port()
     with pytest.raises(CookbookError, match=r"(?s)exited with code 1.*No module named 'vllm'"):
-        launch.Server(
-            cloud_ai.vllm_command("/qpc", port, python=sys.executable), port, tmp_path / "a"
-        )
+        command = cloud_ai.vllm_command("/qpc", port, python=sys.executable)
+        cloud_ai.start(Workspace(tmp_path), command, port)
     with pytest.raises(CookbookError, match=r"(?s)not ready after 1 seconds.*loading"):
         launch.Server(["sh", "-c", "echo loading; sleep 97"], port, tmp_path / "b", timeout=1)

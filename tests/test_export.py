@@ -16,7 +16,8 @@ from nbhelpers.export import contents, recipes
 from nbhelpers.export.quantized import Quantized
 from nbhelpers.model.shape import KNOWN_SHAPES
 from nbhelpers.notes import Notes
-from nbhelpers.run.engine import Engine, use_threads
+from nbhelpers.run.engine import Engine
+from nbhelpers.upstream import use_threads
 from nbhelpers.workspace import Workspace
 
 SMALL, ONE_B = (

@@ -158,7 +158,7 @@ def is_running(phone):
 
 def test_a_timeout_ends_the_process_on_the_phone(deployment, phone):
     phone.set("hang")
-    with pytest.raises(CookbookError, match="stopped after 3 seconds"):
+    with pytest.raises(CookbookError, match=r"(?s)stopped after 3 seconds.*Log: "):
         ask(replace(deployment, timeout_seconds=3))
     wait_until(lambda: not is_running(phone), 10)
 

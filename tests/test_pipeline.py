@@ -189,7 +189,7 @@ def packed(complete, tmp_path_factory):
 
 
 def test_a_student_installs_a_wheel_unpacks_and_runs_with_no_network_and_no_export(
-    packed, tiny_model, tmp_path
+    packed, tmp_path
 ):
     quiet = {"check": True, "capture_output": True}
     subprocess.run(
@@ -219,7 +219,7 @@ def test_a_student_installs_a_wheel_unpacks_and_runs_with_no_network_and_no_expo
     assert str(tmp_path / "site") in where.decode()
 
     nbhelpers("unpack", packed, **student)
-    nbhelpers("run", "--model", tiny_model, *TINY, **student)
+    nbhelpers("run", "--model", "tiny", *TINY, **student)
     assert tiny.ANSWER in (home / "workspace/report.html").read_text()
     assert [
         log.name

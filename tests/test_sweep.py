@@ -2,16 +2,18 @@ import shutil
 import subprocess
 import sys
 from collections import Counter
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 
 import psutil
 import pytest
 from android.sandbox import SandboxedPhone
+from distributed import Client
 from support import NBHELPERS, descendant, is_gone, nbhelpers, wait_until
 
 from nbhelpers import process, sweep
 from nbhelpers.compare import results
 from nbhelpers.errors import CookbookError
+from nbhelpers.grid import read_grid
 from nbhelpers.serve.launch import free_port
 from nbhelpers.workspace import Workspace
 
@@ -46,7 +48,7 @@ def test_a_grid_keeps_its_meaning(tmp_path, saved):
     (tmp_path / "grid.yaml").write_bytes(saved.encode())
     cells = [
         (c.values["recipe"], c.values["target"], c.values["prompt_lengths"])
-        for c in sweep.read_grid(tmp_path / "grid.yaml")
+        for c in read_grid(tmp_path / "grid.yaml")
     ]
     assert cells == [(r, t, [4, 32]) for r in ("lean", "calibrated") for t in ("host", "0123456")]
 
@@ -93,24 +95,28 @@ def test_a_killed_sweep_resumes_and_a_failed_cell_does_not_stop_it(space, grid, 
     assert "No phone is connected" in results.read(space)[-1]["error"]
 
 
-def test_every_cell_comes_once_from_dask_though_a_worker_is_killed(space, grid):
-    path, port = grid("recipe: [lean, calibrated]\nprompt_lengths: 8\nrepeats: 2"), free_port()
-    address, dask = f"tcp://127.0.0.1:{port}", [sys.executable, "-m", "dask"]
+@contextmanager
+def dask_cluster():
+    """A real scheduler's address, and its two worker processes."""
+    port, dask = free_port(), [sys.executable, "-m", "dask"]
+    address = f"tcp://127.0.0.1:{port}"
     loopback = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
     with ExitStack() as cluster:
         cluster.enter_context(process.started([*dask, "scheduler", "--port", str(port), *loopback]))
         worker = [*dask, "worker", address, "--nthreads", "1", "--no-nanny", *loopback]
         workers = [cluster.enter_context(process.started(worker)) for _ in range(2)]
-        from distributed import Client
-
         with Client(address, timeout=60) as client:
             client.wait_for_workers(2, timeout=60)
-        with subprocess.Popen(
-            [*NBHELPERS, "sweep", path, "--workspace", space, "--scheduler", address]
-        ) as run:
-            wait_until(lambda: (space / "results.jsonl").exists() and results.read(space), 300)
-            wait_until(lambda: [w for w in workers if descendant(w.pid, "host_runner")])[0].kill()
-            assert run.wait(300) == 0
+        yield address, workers
+
+
+def test_every_cell_comes_once_from_dask_though_a_worker_is_killed(space, grid):
+    path = grid("recipe: [lean, calibrated]\nprompt_lengths: 8\nrepeats: 2")
+    argv = [*NBHELPERS, "sweep", path, "--workspace", space, "--scheduler"]
+    with dask_cluster() as (address, workers), subprocess.Popen([*argv, address]) as run:
+        wait_until(lambda: (space / "results.jsonl").exists() and results.read(space), 300)
+        wait_until(lambda: [w for w in workers if descendant(w.pid, "host_runner")])[0].kill()
+        assert run.wait(300) == 0
     assert counted(space, "recipe", "repeat") == {
         (r, n): 1 for r in ("lean", "calibrated") for n in (0, 1)
     }
@@ -121,15 +127,12 @@ def test_a_hot_phone_is_waited_for_and_flagged(space, grid, adb_server, android_
     with (
         SandboxedPhone(adb_server, tmp_path / "a") as cool,
         SandboxedPhone(adb_server, tmp_path / "b") as hot,
+        dask_cluster() as (address, _),
     ):
         hot.set("hot")
         targets = f"target: ['{cool.serial}', '{hot.serial}']\nrunner: {android_runners}\n"
-        nbhelpers(
-            "sweep",
-            grid(f"{targets}prompt_lengths: 8\nrepeats: 1\nsettle_seconds: 2"),
-            "--workspace",
-            space,
-        )
+        path = grid(f"{targets}prompt_lengths: 8\nrepeats: 1\nsettle_seconds: 2")
+        nbhelpers("sweep", path, "--workspace", space, "--scheduler", address)
     fields = (
         "target",
         "temperature_c",

@@ -32,8 +32,8 @@ def build_runners(
     on_android = platform.startswith("android-")
     found_ndk = tools.find_ndk(ndk) if on_android else None
     plans = {name: Plan(platform, name == "tracing", found_ndk) for name in ("plain", "tracing")}
-    if not checkout and (built := _already_built(workspace, plans)):
-        return built
+    if not (checkout or ndk) and (kept := _kept_runners(workspace, platform)):
+        return kept
     checks.require(check_toolchain(platform, ndk, needed=True))
     folder = Path(checkout).expanduser().resolve() if checkout else source.fetch(workspace)
     checks.require(source.check_source(folder))
@@ -77,7 +77,7 @@ def check_support(workspace: Workspace, runner: Runner, programs: list[Program])
         backends, content = runner.backends, (runner.artifact.folder / BINARY).read_bytes()
     else:
         inputs = {"tools": tool_versions("executorch"), "platform": Host.platform}
-        function = "nbhelpers.run.engine:capabilities"
+        function = "nbhelpers.upstream:capabilities"
         facts = workspace.make(
             "runtimes", "wheel", inputs, lambda _: worker.call(workspace, "Asking", function, {})
         ).facts
@@ -106,17 +106,16 @@ def _recipe(plan: Plan) -> Json:
     return {"name": plan.name, "options": options, "hook": file_sha256(HOOK_FILE)}
 
 
-def _already_built(workspace: Workspace, plans: dict[str, Plan]) -> Runners | None:
-    """Runners of this release, which serve a student who has neither the source nor an NDK."""
-    found = {
-        name: artifact
-        for name, plan in plans.items()
-        for artifact in workspace.artifacts("runners")
-        if (inputs := artifact.record["inputs"]).get("recipe") == _recipe(plan)
-        and inputs["source"] == f"v{source.release()}"
-        and (plan.ndk is None or inputs["ndk"] == list(tools.ndk_revision(plan.ndk)))
-    }
-    return found if len(found) == len(plans) else None
+def _kept_runners(workspace: Workspace, platform: str) -> Runners:
+    """The newest whole runners for a platform, so that a student needs neither source nor NDK."""
+    kept, adopted = {}, False
+    for artifact in sorted(workspace.artifacts("runners"), key=lambda a: a.folder.stat().st_mtime):
+        found, inputs = artifact.facts["binary"], artifact.record["inputs"]
+        if found["platform"] == platform and inputs.get("release") in (None, source.release()):
+            kept["tracing" if "tracing" in found["features"] else "plain"] = artifact
+            adopted = adopted or "release" not in inputs
+    # One of ours without its twin is a build that was interrupted.
+    return kept if len(kept) == 2 or adopted else {}
 
 
 def _build(workspace: Workspace, plan: Plan, checkout: Path, state: str, jobs: int) -> Artifact:
@@ -141,7 +140,12 @@ def _build(workspace: Workspace, plan: Plan, checkout: Path, state: str, jobs: i
         checks.require([*binary.check_binary(found, plan.platform), whole])
         return facts
 
-    inputs = {"recipe": _recipe(plan), "source": state, "ndk": revision}
+    inputs = {
+        "recipe": _recipe(plan),
+        "release": source.release(),
+        "source": state,
+        "ndk": revision,
+    }
     return workspace.make("runners", plan.name, inputs, build)
 
 

@@ -113,13 +113,13 @@ def by_phase(table: pd.DataFrame) -> pd.DataFrame:
     return pd.concat(rows, ignore_index=True).sort_values("prompt_length", kind="stable")
 
 
-def labels(table: pd.DataFrame, ignore: tuple[str, ...] = ("prompt_length",)) -> pd.Series:
-    """A name for each row: recipe, back end and target, and whatever else tells the rows apart."""
+def labels(table: pd.DataFrame, shown: tuple[str, ...] = ()) -> pd.Series:
+    """A name for each row: recipe, back end, target, and what else differs and is not `shown`."""
     always = ["recipe", "backend", "target"]
     label = table[always].fillna("").astype(str).agg(" · ".join, axis=1).str.strip(" ·")
-    for name in (name for name in CONFIGURATION if name not in (*always, *ignore)):
+    for name in (name for name in CONFIGURATION if name not in (*always, *shown, "prompt_length")):
         values = table[name].map(lambda value: "" if pd.isna(value) else _short(value))
-        rivals = [label, *(table[name] for name in ignore)]
+        rivals = [label, *(table[name] for name in shown)]
         ambiguous = values.groupby(rivals, dropna=False).transform("nunique") > 1
         prefix = f" · {name} " if pd.api.types.is_numeric_dtype(table[name]) else " · "
         label = label.where(~ambiguous | (values == ""), label + prefix + values.astype(str))

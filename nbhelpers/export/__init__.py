@@ -115,15 +115,19 @@ def source_model(workspace: Workspace, program: Program) -> Model:
             "This needs the float model, and 02_export was given a finished .pte. "
             "Run 01_setup with its model, and 02_export with `pte` empty."
         )
-    return Model.open(workspace, program.artifact.facts["source"])
+    for artifact in workspace.artifacts("models"):
+        model = Model(artifact, program.tokenizer)
+        if digest(model.content) == program.artifact.facts["source"]:
+            return model
+    raise CookbookError("The float model is no longer in the workspace. Run 01_setup again.")
 
 
 def with_recipe(workspace: Workspace, program: Program, recipe: str) -> Program:
-    """The same model, back end and context under another recipe, made now if need be."""
+    """The same model, back end and chosen sizes under another recipe, made now if need be."""
     if recipe == program.recipe:
         return program
     model = source_model(workspace, program)
-    options = plan(model.shape, recipe, context_length=program.context_length)
+    options = recipes.transposed(model.shape, Options(**program.artifact.facts["options"]), recipe)
     return lower(workspace, model, quantize(workspace, model, options), options, [program.backend])[
         0
     ]
@@ -164,7 +168,7 @@ def _lower_one(
         "recipe": options.recipe,
         "backend": backend,
         "options": asdict(options),
-        "source": workspace.relative(model.artifact.folder),
+        "source": digest(model.content),
         "weights": workspace.relative(weights.folder),
         "tokenizer": workspace.relative(tokenizer.artifact.folder),
     }
@@ -187,8 +191,7 @@ def _lower_one(
             facts | made | {"run_bytes": recipes.estimate_run_bytes(model.shape, options, backend)}
         )
 
-    made_from = {name: value for name, value in facts.items() if name != "source"}
-    inputs = {**made_from, "integers": weights.content_id, "tools": tool_versions(*TOOLS)}
+    inputs = {**facts, "integers": weights.content_id, "tools": tool_versions(*TOOLS)}
     label = f"{_short_name(model)}-{options.recipe}-{backend}"
     return Program(workspace.make("programs", label, inputs, build), tokenizer)
 

@@ -9,13 +9,13 @@ import operator
 from typing import Any
 
 import torch
-import torchao.quantization  # noqa: F401  (registers the torchao operators)
-from executorch.exir.dialects._ops import ops as exir_ops
-from executorch.exir.passes import _quant_patterns_and_replacements  # noqa: F401  (embedding_4bit)
 from torch import Tensor, nn
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
+from nbhelpers import upstream
 from nbhelpers.export.quantized import Quantized
+
+EDGE = upstream.edge_operators()
 
 
 @torch.library.custom_op("nbhelpers::quantized_linear", mutates_args=())
@@ -68,7 +68,7 @@ class SpellOutQuantizedLinears(PassBase):
     def call(self, graph_module: torch.fx.GraphModule) -> PassResult:
         graph = graph_module.graph
         for node in list(graph.nodes):
-            if node.target == exir_ops.edge.nbhelpers.quantized_linear.default:
+            if node.target == EDGE.nbhelpers.quantized_linear.default:
                 with graph.inserting_before(node):
                     node.replace_all_uses_with(_spelled_out(node, self.backend))
                 graph.erase_node(node)
@@ -82,7 +82,7 @@ def _spelled_out(node: Any, backend: str) -> torch.fx.Node:
         added.meta = {**node.meta, "val": value}
         return added
 
-    torchao = exir_ops.edge.torchao
+    torchao = EDGE.torchao
     inputs, integers, scales, zeros, bits, dynamic = node.args
     if dynamic:
         floats = inputs.meta["val"]
@@ -107,7 +107,7 @@ def _spelled_out(node: Any, backend: str) -> torch.fx.Node:
         stored.new_empty(stored.shape, dtype=torch.float32),
         *(integers, group, scales, zeros, torch.int8, -limit, limit - 1),
     )
-    result, aten = node.meta["val"], exir_ops.edge.aten
+    result, aten = node.meta["val"], EDGE.aten
     beside_a_view = any(each.target == aten.view_copy.default for each in (inputs, *node.users))
     if backend != "vulkan" or not beside_a_view:
         return add(aten.linear.default, result, inputs, weight)

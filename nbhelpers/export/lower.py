@@ -6,7 +6,7 @@ from typing import Any
 
 import executorch.kernels.quantized  # noqa: F401  (the embedding's out variant)
 import torch
-from executorch.exir import EdgeCompileConfig, ExecutorchBackendConfig, to_edge
+from executorch.exir import ExecutorchBackendConfig, to_edge
 from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEvalPass
 from executorch.extension.llm.export.export_passes import RemoveRedundantTransposes
@@ -58,11 +58,7 @@ def _write_pte(
         )
         RemoveRedundantTransposes()(program.graph_module)
         advance(0.15, "converting to the edge dialect")
-        config = EdgeCompileConfig(
-            _check_ir_validity=False,
-            _skip_dim_order=True,
-            preserve_ops=[torch.ops.aten.linear.default],
-        )
+        config = upstream.edge_config([torch.ops.aten.linear.default])
         metadata = _metadata(shape, options) | token_metadata
         edge = to_edge(program, constant_methods=metadata, compile_config=config)
         advance(0.35, f"delegating to {backend}")

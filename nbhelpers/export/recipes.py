@@ -107,6 +107,14 @@ def plan(
     )
 
 
+def transposed(shape: Shape, options: Options, recipe: str) -> Options:
+    """Another recipe's 8da4w options, keeping the sizes that the user chose in `options`."""
+    sizes = {"group_size": options.group_size, "context_length": options.context_length}
+    usual_chunk = plan(shape, options.recipe, (), "8da4w", **sizes).prefill_chunk
+    chunk = 0 if options.prefill_chunk == usual_chunk else options.prefill_chunk
+    return plan(shape, recipe, (), "8da4w", prefill_chunk=chunk, **sizes)
+
+
 def group_sizes(shape: Shape) -> list[int]:
     common = math.gcd(*shape.input_widths)
     return [size for size in range(32, common + 1, 32) if common % size == 0]

@@ -56,27 +56,20 @@ class Model:
 
 def look_up(workspace: Workspace, model: str) -> Shape:
     """A model's dimensions, before any weights are downloaded."""
-    if checkpoint := source.local_checkpoint(model):
-        return checkpoint.shape()
-    revision = source.hub_revision(model)
-    if prepared := _prepared_from_hub(workspace, model, revision):
-        return prepared.shape
-    return source.download(model, revision, weights=False).shape()
+    found = _locate(workspace, model, weights=False)
+    return found.shape if isinstance(found, Model) else found.shape()
 
 
 def prepare(workspace: Workspace, model: str) -> Model:
     """Download `model` if it is a Hub id, and convert it unless the workspace already has it."""
-    origin: Json
-    if checkpoint := source.local_checkpoint(model):
-        shape, name = checkpoint.shape(), checkpoint.name
-        origin = {"files": [file_sha256(path) for path in checkpoint.weight_files()]}
+    checkpoint = _locate(workspace, model, weights=True)
+    if isinstance(checkpoint, Model):
+        return checkpoint
+    shape, origin = checkpoint.shape(), dict[str, object]()
+    if Path(model).expanduser().is_dir():
+        name, origin["files"] = checkpoint.name, [*map(file_sha256, checkpoint.weight_files())]
     else:
-        revision = source.hub_revision(model)
-        if prepared := _prepared_from_hub(workspace, model, revision):
-            return prepared
-        shape, name = source.download(model, revision, weights=False).shape(), model
-        checkpoint = source.download(model, revision, weights=True)
-        origin = {"hub": model, "revision": checkpoint.folder.name}
+        name, origin["revision"] = model, checkpoint.folder.name
     tokenizer = import_tokenizer(workspace, checkpoint.tokenizer_file())
     if (tokens := tokenizer.backend.get_vocab_size()) > shape.vocab_size:
         raise CookbookError(
@@ -104,18 +97,35 @@ def prepare(workspace: Workspace, model: str) -> Model:
     return Model(workspace.make("models", name.rpartition("/")[2], inputs, build), tokenizer)
 
 
-def _prepared_from_hub(workspace: Workspace, repo_id: str, revision: str | None) -> Model | None:
-    """The workspace's copy of that revision, or its newest copy when the Hub is out of reach."""
-    whole_tokenizers = {workspace.relative(a.folder) for a in workspace.artifacts("tokenizers")}
+def _locate(workspace: Workspace, model: str, weights: bool) -> Model | source.Checkpoint:
+    """The workspace's copy when it is current or is all there is; otherwise the checkpoint."""
+    if (folder := Path(model).expanduser()).is_dir():
+        return source.Checkpoint(folder.resolve())
+    copies = _copies(workspace, model)
+    try:
+        revision = source.hub_revision(model)
+        for copy in copies:
+            if revision in (None, copy.artifact.record["inputs"].get("revision")):
+                return copy
+        checkpoint = source.download(model, revision, weights=False)
+        checkpoint.shape()  # refuses another architecture before the large download
+        return source.download(model, revision, weights=True) if weights else checkpoint
+    except CookbookError:
+        if not copies:
+            raise
+        if weights:
+            print(f"Using the workspace's copy of {model}: no newer one can be had.")
+        return copies[0]
+
+
+def _copies(workspace: Workspace, name: str) -> list[Model]:
+    """The whole models of that name, newest first."""
+    tokenizers = {
+        workspace.relative(a.folder): Tokenizer(a) for a in workspace.artifacts("tokenizers")
+    }
     copies = [
-        artifact
+        Model(artifact, tokenizers[artifact.facts["tokenizer"]])
         for artifact in workspace.artifacts("models")
-        if (inputs := artifact.record["inputs"]).get("hub") == repo_id
-        and revision in (None, inputs["revision"])
-        and inputs["tools"] == tool_versions("nbhelpers")
-        and inputs["tokenizer"] in whole_tokenizers
+        if artifact.facts["name"] == name and artifact.facts["tokenizer"] in tokenizers
     ]
-    if not copies:
-        return None
-    newest = max(copies, key=lambda artifact: artifact.folder.stat().st_mtime)
-    return Model.open(workspace, workspace.relative(newest.folder))
+    return sorted(copies, key=lambda copy: copy.artifact.folder.stat().st_mtime, reverse=True)

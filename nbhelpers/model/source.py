@@ -76,21 +76,13 @@ class Checkpoint:
         return self.folder / name
 
 
-def local_checkpoint(model: str) -> Checkpoint | None:
-    """The folder that `model` names, or None when it is a Hub id."""
-    path = Path(model).expanduser()
-    if path.is_dir():
-        return Checkpoint(path.resolve())
-    if path.exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
-        raise CookbookError(
-            f"The model {model!r} is neither a folder nor a Hub id such as "
-            "HuggingFaceTB/SmolLM2-135M-Instruct."
-        )
-    return None
-
-
 def hub_revision(repo_id: str) -> str | None:
     """The repository's newest commit, or None when the Hub cannot be reached."""
+    if Path(repo_id).exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo_id):
+        raise CookbookError(
+            f"The model {repo_id!r} is neither a folder nor a Hub id such as "
+            "HuggingFaceTB/SmolLM2-135M-Instruct."
+        )
     try:
         with _explained(repo_id):
             return hub.model_info(repo_id, timeout=HUB_TIMEOUT_SECONDS).sha

@@ -8,7 +8,7 @@ import pandas as pd
 
 from nbhelpers import worker
 from nbhelpers.errors import CookbookError
-from nbhelpers.export import TOOLS, Program, control_for
+from nbhelpers.export import TOOLS, Program, control_for, source_model
 from nbhelpers.model import Model
 from nbhelpers.target import Host
 from nbhelpers.textfile import read_text
@@ -60,10 +60,9 @@ def score(workspace: Workspace, model: Model, program: Program, passages: Passag
     return pd.DataFrame(made.facts["tokens"])
 
 
-def by_layer(
-    workspace: Workspace, model: Model, weights: Artifact, passages: Passages
-) -> pd.Series:
-    """KL divergence when only one part of the model takes its rounded `weights`, in PyTorch."""
+def by_layer(workspace: Workspace, model: Model, program: Program, passages: Passages) -> pd.Series:
+    """KL divergence when only one part of the model takes `program`'s weights, in PyTorch."""
+    weights = workspace.open(program.artifact.facts["weights"])
     if weights.record["inputs"]["rounding"] != "nearest":
         raise CookbookError(
             "Calibrated layers only work together. Use lean's or tutorial's weights."
@@ -93,10 +92,12 @@ def summarize(tokens: pd.DataFrame) -> Json:
 def standard_kl(workspace: Workspace, program: Program) -> float | None:
     """The figure that benchmarks carry: the shipped text's, from the same weights on XNNPACK."""
     facts = program.artifact.facts
-    control = control_for(workspace, program) if "source" in facts else None
+    # A 4w file rounds no inputs, so no XNNPACK file has its error.
+    comparable = "source" in facts and facts["options"]["quantization"] != "4w"
+    control = control_for(workspace, program) if comparable else None
     if control is None or control.context_length < PASSAGE_TOKENS:
         return None
-    model = Model.open(workspace, facts["source"])
+    model = source_model(workspace, program)
     # Fewer passages for a tokenizer that makes fewer tokens of the text.
     available = len(model.tokenizer.encode(read_text(SHIPPED_TEXT))) // PASSAGE_TOKENS
     passages = read_passages(model, count=min(PASSAGES, available))

@@ -10,22 +10,9 @@ from nbhelpers import upstream
 torch.set_num_threads(1)  # torch's idle threads would spin on the cores that XNNPACK needs
 
 
-def use_threads(count: int) -> None:
-    """Below 1 keeps the runtime's own choice."""
-    if count > 0:
-        upstream.runtime()._unsafe_reset_threadpool(count)
-
-
-def capabilities() -> dict[str, list[str]]:
-    runtime = upstream.runtime()
-    names = runtime._get_registered_backend_names()
-    backends = sorted(name.removesuffix("Backend").lower() for name in names)
-    return {"backends": backends, "operators": runtime._get_operator_names()}
-
-
 class Engine:
     def __init__(self, path: str, trace: bool = False) -> None:
-        self.module = upstream.runtime()._load_for_executorch(path, enable_etdump=trace)
+        self.module = upstream.load_module(path, trace)
         self.chunk: int = self.module.method_meta("forward").input_tensor_meta(0).sizes()[-1]
         if not trace:
             self.feed([0], 0)  # the first call loads the method, and is no part of a prefill

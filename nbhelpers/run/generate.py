@@ -1,6 +1,7 @@
 """One run of a runner on a target: send the prompt, stream the text, read the result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 
@@ -108,20 +109,20 @@ class Deployment:
             if watch_libraries and len(libraries) < 2:
                 libraries.update(gpu.vulkan_libraries(read_maps()))
 
-        with self.target.in_use():
+        log = self.workspace.new_log(f"run-{self.program.backend}-{self.target.name}")
+        with self.target.in_use(), _logged(log, keep_log):
             argv = [*self.send(), f"--prompt_file={PROMPT_FILE}", *settings.flags()]
             with self.target.scratch({PROMPT_FILE: prompt.encode()}) as folder:
                 result = self.target.run(
                     argv + ([f"--etdump_path={DUMP_FILE}"] if etdump else []),
                     folder,
                     timeout=self.timeout_seconds,
+                    log=log,
                     on_stdout=stream.add,
                     on_poll=on_poll,
                     show=show,
                 )
                 dumped = etdump and self.target.fetch(f"{folder}/{DUMP_FILE}", etdump)
-        log = self.workspace.new_log(f"run-{self.program.backend}-{self.target.name}")
-        log.write_bytes(result.stdout + b"\n" + result.stderr)
         output, summary = stream.finish()
         # The prompt and the answer are left out, so that they cannot pass for log lines.
         reading = runlog.read((result.stderr + summary).decode(errors="replace"), result.exit_code)
@@ -143,6 +144,21 @@ class Deployment:
         if tokens >= self.program.context_length:
             return "context_length"
         return "max_new_tokens" if settings.max_new_tokens else "seq_len"
+
+
+@contextmanager
+def _logged(log: Path, keep: bool) -> Iterator[None]:
+    """Point a timeout or a lost phone to what the runner had written by then."""
+    try:
+        yield
+    except CookbookError as error:
+        if log.exists():
+            error.args = (f"{error}\nLog: {shorten(log)}",)
+        raise
+    except Exception:
+        if not keep:
+            log.unlink(missing_ok=True)
+        raise
 
 
 def require_dump(dump: Path | None, log: Path) -> None:

@@ -15,7 +15,8 @@ import tokenizers
 from tokenizers.decoders import DecodeStream
 
 from nbhelpers import upstream
-from nbhelpers.run.engine import Engine, use_threads
+from nbhelpers.run.engine import Engine
+from nbhelpers.upstream import use_threads
 from nbhelpers.worker import peak_rss_mib
 
 

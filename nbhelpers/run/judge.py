@@ -4,7 +4,8 @@ from collections.abc import Iterable
 
 from nbhelpers.export import Program
 from nbhelpers.model import Tokenizer, spelling
-from nbhelpers.run.engine import Engine, use_threads
+from nbhelpers.run.engine import Engine
+from nbhelpers.upstream import use_threads
 from nbhelpers.worker import advance
 from nbhelpers.workspace import Json, Workspace
 

@@ -1,6 +1,5 @@
 """The measured run of Arm's learning path, as it is printed there. A quotation, not a result."""
 
-SOURCE = "Arm, “Run ExecuTorch Llama 3.2 1B Instruct on an Android phone with Vulkan”"
 LABEL = "quoted from Arm: Llama 3.2 1B · tutorial · vulkan · their phone"
 PROMPT = "What is the capital of France?"
 METRICS = {

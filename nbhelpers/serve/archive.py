@@ -18,6 +18,8 @@ ATTEMPTS_WITHOUT_PROGRESS = 3
 
 def fetch(workspace: Workspace, url: str, expected_bytes: float) -> Artifact:
     """The unpacked content of a .tar.gz. The archive itself is deleted once that is whole."""
+    if not hasattr(tarfile, "data_filter"):
+        raise CookbookError("Unpacking an archive safely needs Python 3.11.4 or newer.")
     path = workspace.root / "downloads" / f"{digest(url)[:12]}.tar.gz"
 
     def build(folder: Path) -> None:

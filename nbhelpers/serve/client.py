@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from statistics import median_low
 from typing import Any
@@ -19,6 +19,7 @@ from nbhelpers.run.check import check_answers
 from nbhelpers.run.generate import Deployment
 from nbhelpers.run.runlog import Metrics, with_rates
 from nbhelpers.serve.cloud_ai import QPC
+from nbhelpers.target import HOST, Host
 from nbhelpers.workspace import Json
 
 # Each request opens differently, so that a server cannot reuse an earlier prefill.
@@ -74,7 +75,7 @@ class Endpoint:
         self, messages: Sequence[Any], max_tokens: int, on_text: Callable[[str], None] | None = None
     ) -> Reply:
         """One greedy answer. Times come from the stream, and counts from the server."""
-        text, usage = "", None
+        text, usage, ended_itself = "", None, False
         arrivals: list[float] = []
         with self.explained():
             start = time.perf_counter()
@@ -88,19 +89,20 @@ class Endpoint:
             ):
                 usage = chunk.usage or usage
                 for choice in chunk.choices or []:
-                    # The end-of-text token has no text: it arrives as the finish reason.
-                    if (piece := choice.delta.content) or (arrivals and choice.finish_reason):
+                    ended_itself = ended_itself or choice.finish_reason == "stop"
+                    if piece := choice.delta.content:
                         arrivals.append(time.perf_counter() - start)
-                        text += piece or ""
-                    if piece and on_text:
-                        on_text(piece)
+                        text += piece
+                        if on_text:
+                            on_text(piece)
         metrics: Metrics = {}
         if arrivals:
             metrics |= {"time_to_first_token_seconds": arrivals[0], "total_seconds": arrivals[-1]}
         if len(arrivals) > 2:  # text that came in one piece says nothing of the decode rate
             metrics["decode_seconds"] = arrivals[-1] - arrivals[0]
         if usage:
-            generated = max(usage.completion_tokens - 1, 0)  # as the runner counts
+            # The steps between the first text and the last. An end-of-text token has none.
+            generated = max(usage.completion_tokens - 1 - ended_itself, 0)
             metrics |= {"prompt_tokens": usage.prompt_tokens, "generated_tokens": generated}
         return Reply(messages[-1]["content"], text, with_rates(metrics))
 
@@ -150,10 +152,13 @@ def measure(
     if isinstance(warm_up := ask(0), CookbookError):
         raise warm_up
     outcomes: list[tuple[int, Reply | CookbookError]] = []
-    for clients in Progress([*concurrency] * repeats, desc="Measuring", unit=" rounds"):
-        numbers = range(len(outcomes) + 1, len(outcomes) + 1 + clients)
-        with ThreadPoolExecutor(clients) as pool:
-            outcomes += [(clients, outcome) for outcome in pool.map(ask, numbers)]
+    # A phone's lock is taken by the server, for each request.
+    on_host = deployment and deployment.target.name == HOST
+    with Host().exclusive() if on_host else nullcontext():
+        for clients in Progress([*concurrency] * repeats, desc="Measuring", unit=" rounds"):
+            numbers = range(len(outcomes) + 1, len(outcomes) + 1 + clients)
+            with ThreadPoolExecutor(clients) as pool:
+                outcomes += [(clients, outcome) for outcome in pool.map(ask, numbers)]
     replies = [outcome for _, outcome in outcomes if isinstance(outcome, Reply)]
     verdicts = iter(_verdicts(replies, deployment))
     counts = [count for reply in (warm_up, *replies) if (count := reply.metrics["prompt_tokens"])]

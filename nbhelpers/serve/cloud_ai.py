@@ -1,7 +1,9 @@
 """Llama 3.2 3B on Qualcomm Cloud AI 100 cards, through Qualcomm's fork of vLLM."""
 
 import json
+import os
 import re
+import shutil
 import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,7 +14,7 @@ from nbhelpers.checks import Check
 from nbhelpers.console import shorten
 from nbhelpers.errors import CookbookError, unknown_name
 from nbhelpers.serve import archive
-from nbhelpers.serve.launch import LOOPBACK
+from nbhelpers.serve.launch import LOOPBACK, Server
 from nbhelpers.workspace import Json, Workspace
 
 # A QPC is a model compiled for the card. These values are fixed in it.
@@ -38,7 +40,9 @@ def examine(vllm_python: str, needed: bool = True, system_root: Path = Path("/")
     ready = len(re.findall(r"Status\s*:\s*Ready", report))
     finds_vllm = "import importlib.util as u, sys; sys.exit(not u.find_spec('vllm'))"
     try:
-        has_vllm = process.run([vllm_python, "-c", finds_vllm], show=False).exit_code == 0
+        has_vllm = (
+            process.run([_users_own(vllm_python), "-c", finds_vllm], show=False).exit_code == 0
+        )
     except CookbookError:
         has_vllm = False
     count = QPC["devices"]
@@ -58,6 +62,16 @@ def examine(vllm_python: str, needed: bool = True, system_root: Path = Path("/")
         ),
     ]
     return [replace(check, needed=needed) for check in checks]
+
+
+def _users_own(python: str) -> str:
+    """By the user's PATH: commands that we start would find this environment's Python first."""
+    return shutil.which(python) or python
+
+
+def start(workspace: Workspace, command: list[str], port: int) -> Server:
+    argv, env = [_users_own(command[0]), *command[1:]], {"PATH": os.environ["PATH"]}
+    return Server(argv, port, workspace.new_log("vllm"), timeout=1800, env=env)
 
 
 def download(workspace: Workspace, kind: str = "qpc") -> Path:

@@ -6,7 +6,8 @@ It reads a request, then writes one token id for each `more`, until `end` or unt
 import json
 import sys
 
-from nbhelpers.run.engine import Engine, use_threads
+from nbhelpers.run.engine import Engine
+from nbhelpers.upstream import use_threads
 
 
 def main(path: str, threads: str) -> None:

@@ -59,7 +59,10 @@ def crash_lines(logcat: str, pid: str) -> list[str]:
     names_it = re.compile(rf"(?<![\d.:-]){re.escape(pid)}(?![\d.:-])")
     dumpers = {line.split()[2] for line in lines if " DEBUG " in line and f"pid: {pid}," in line}
     relevant = [line for line in lines if names_it.search(line) or dumpers & {*line.split()[2:3]}]
-    return relevant[:CRASH_LINES]
+    # A chatty driver must not crowd out the death, and the top of the stack that follows it.
+    deaths = (i for i, line in enumerate(relevant) if re.search(r"Fatal signal|: Kill", line))
+    start = max(next(deaths, len(relevant) - CRASH_LINES + 10) - 10, 0)
+    return relevant[start : start + CRASH_LINES]
 
 
 def _number(name: str, text: str) -> int | None:

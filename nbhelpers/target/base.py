@@ -67,11 +67,12 @@ class Target(Protocol):
         folder: str,
         *,
         timeout: float,
+        log: Path,
         on_stdout: Callable[[bytes], None],
         on_poll: OnPoll,
         show: bool,
     ) -> Completed:
-        """Run a command in `folder`. An exception from a callback stops it."""
+        """Run a command in `folder`, logging both streams. A callback may raise to stop it."""
 
     def fetch(self, path: str, destination: Path) -> bool:
         """Copy a file here; False when it does not exist."""
@@ -124,6 +125,7 @@ class Host:
         folder: str,
         *,
         timeout: float,
+        log: Path,
         on_stdout: Callable[[bytes], None],
         on_poll: OnPoll,
         show: bool,
@@ -132,7 +134,7 @@ class Host:
             on_poll(lambda: _read_proc(f"{pid}/maps"))
 
         return process.run(
-            argv, cwd=folder, timeout=timeout, on_stdout=on_stdout, on_poll=poll, show=show
+            argv, cwd=folder, timeout=timeout, log=log, on_stdout=on_stdout, on_poll=poll, show=show
         )
 
     def fetch(self, path: str, destination: Path) -> bool:

@@ -1,13 +1,16 @@
 """An Android phone as a target, over adb."""
 
 import hashlib
+import os
 import shlex
+import socket
 import struct
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import adbutils
 from tqdm.utils import CallbackIOWrapper
@@ -18,9 +21,11 @@ from nbhelpers.locks import machine_lock
 from nbhelpers.process import POLL_SECONDS, Completed
 from nbhelpers.target import adb, android
 from nbhelpers.target.base import Conditions, OnPoll, Upload
-from nbhelpers.workspace import Json, safe_name
+from nbhelpers.workspace import Json, digest, safe_name
 
 FOLDER = "/data/local/tmp/nbhelpers"
+# Marks our unfinished files, since a class may share a phone over Wi-Fi.
+OWNER = digest([socket.gethostname(), os.getuid()])[:6]
 DISK_MARGIN_BYTES = 5_000_000
 STDOUT, STDERR, EXIT = 1, 2, 3  # the frames of adb's shell protocol
 
@@ -50,6 +55,7 @@ class Phone:
             "chip": joined("ro.soc.manufacturer", "ro.soc.model") or joined("ro.board.platform"),
             "abi": joined("ro.product.cpu.abi"),
             "android": joined("ro.build.version.release"),
+            "api_level": int(joined("ro.build.version.sdk") or 0),
             "gpu": android.gpu(vkjson, self.shell("dumpsys SurfaceFlinger").text),
             "vulkan_driver": ", ".join(Path(driver).name for driver in drivers) or None,
             "free_memory_bytes": self._free_memory(),
@@ -61,7 +67,8 @@ class Phone:
         return android.conditions(thermal, battery)
 
     def exclusive(self) -> AbstractContextManager[None]:
-        return machine_lock(self.name)
+        # One phone has two names when it is on both USB and Wi-Fi.
+        return machine_lock(self._properties.get("ro.serialno") or self.name)
 
     in_use = exclusive
 
@@ -69,7 +76,9 @@ class Phone:
         paths = [f"{FOLDER}/{u.sha256[:12]}-{safe_name(u.path.name)}" for u in uploads]
         with self.exclusive():
             # Under the lock, any of these is the remains of a run that was cut short.
-            self.shell(f"mkdir -p {FOLDER}; rm -rf {FOLDER}/*.partial {FOLDER}/job-*")
+            self.shell(
+                f"mkdir -p {FOLDER}; rm -rf {FOLDER}/*.{OWNER}.partial {FOLDER}/job-{OWNER}-*"
+            )
             pairs = zip(uploads, paths, strict=True)
             missing = [(u, path) for u, path in pairs if not self._holds(path, u.sha256)]
             self._require_room(sum(u.path.stat().st_size for u, _ in missing), memory_bytes)
@@ -79,7 +88,7 @@ class Phone:
 
     @contextmanager
     def scratch(self, files: dict[str, bytes]) -> Iterator[str]:
-        folder = f"{FOLDER}/job-{uuid.uuid4().hex[:8]}"
+        folder = f"{FOLDER}/job-{OWNER}-{uuid.uuid4().hex[:8]}"
         try:
             self.shell(f"mkdir -p {folder}")
             for name, content in files.items():
@@ -96,6 +105,7 @@ class Phone:
         folder: str,
         *,
         timeout: float,
+        log: Path,
         on_stdout: Callable[[bytes], None],
         on_poll: OnPoll,
         show: bool,
@@ -107,21 +117,27 @@ class Phone:
             return self.shell(f"cat /proc/$(cat {folder}/pid)/maps").text
 
         command = f"cd {folder} && echo $$ > pid && exec {shlex.join(argv)}"
-        try:
-            result = self.shell(command, timeout, on_stdout, lambda: on_poll(read_maps))
-        except BaseException:
-            # Closing the socket sends only SIGHUP, which a process stuck in a driver outlives.
-            with suppress(CookbookError):
-                self.shell(f"kill -9 $(cat {folder}/pid)", timeout=10)
-            raise
-        if result.exit_code == 0:
-            return result
+        with log.open("ab", buffering=0) as file:
+            try:
+                result = self.shell(command, timeout, on_stdout, lambda: on_poll(read_maps), file)
+            except BaseException as error:
+                # Closing the socket sends only SIGHUP, which a process stuck in a driver outlives.
+                with suppress(CookbookError):
+                    self.shell(f"kill -9 $(cat {folder}/pid)", timeout=10)
+                    if isinstance(error, CookbookError):
+                        file.write(self._logcat_about(folder))
+                raise
+            if result.exit_code == 0:
+                return result
+            time.sleep(1 if result.exit_code > 128 else 0)  # the tombstone follows the death
+            file.write(addendum := self._logcat_about(folder))
+        return Completed(result.exit_code, result.stdout, result.stderr + addendum)
+
+    def _logcat_about(self, folder: str) -> bytes:
         pid = self.shell(f"cat {folder}/pid").text.strip()
-        time.sleep(1 if result.exit_code > 128 else 0)  # the tombstone follows the death
         logcat = self.shell("logcat -d -v threadtime -b main -b system -b crash -t 2000").text
         lines = android.crash_lines(logcat, pid) if pid else []
-        addendum = "".join(f"logcat: {line}\n" for line in lines).encode()
-        return Completed(result.exit_code, result.stdout, result.stderr + addendum)
+        return "".join(f"\nlogcat: {line}" for line in lines).encode()
 
     def fetch(self, path: str, destination: Path) -> bool:
         if (expected := self._sha256(path)) is None:
@@ -151,6 +167,7 @@ class Phone:
         timeout: float = adb.STALL_SECONDS,
         on_stdout: Callable[[bytes], None] = lambda chunk: None,
         on_poll: Callable[[], None] = lambda: None,
+        log: BinaryIO | None = None,
     ) -> Completed:
         """adbutils' `shell2`, but streaming, and with a limit on the whole time, not idle time."""
         streams = {STDOUT: bytearray(), STDERR: bytearray()}
@@ -161,6 +178,8 @@ class Phone:
                 on_poll()
             elif kind in streams:
                 streams[kind] += payload
+                if log:
+                    log.write(payload)
             if kind == STDOUT:
                 on_stdout(payload)
         raise self._lost("a command")
@@ -193,7 +212,7 @@ class Phone:
             )
 
     def _push(self, upload: Upload, path: str) -> None:
-        size, partial = upload.path.stat().st_size, f"{path}.partial"
+        size, partial = upload.path.stat().st_size, f"{path}.{OWNER}.partial"
         show_command(["adb", "-s", self.name, "push", upload.path, path])
         try:
             bar = Progress(total=size, desc=upload.path.name, unit="B", unit_scale=True)

@@ -1,0 +1,89 @@
+"""A sweep's grid: read it, and refuse any cell that cannot run."""
+
+import itertools
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+from nbhelpers import model, parameters, pipeline
+from nbhelpers.errors import CookbookError
+from nbhelpers.export import recipes
+from nbhelpers.target import HOST
+from nbhelpers.workspace import Json, Workspace, digest
+
+MAX_CELLS = 500
+STEPS = ("setup", "export", "build", "compare")
+SET_BY_THE_SWEEP = ("measurement_id", "measure", "recipes", "pte", "tokenizer")
+# A list under one of these is a single value: the notebook interleaves its items.
+INTERLEAVED = ("prompt_lengths", "backends")
+PLAN_OPTIONS = (
+    "recipe",
+    "backends",
+    "quantization",
+    "group_size",
+    "context_length",
+    "prefill_chunk",
+)
+
+
+@dataclass(frozen=True)
+class Cell:
+    values: Json  # with every default filled in
+    label: str
+
+    def part(self, *steps: str) -> Json:
+        names = {name for step in steps for name in pipeline.defaults(step)}
+        return {name: value for name, value in self.values.items() if name in names}
+
+    @property
+    def export(self) -> Json:
+        return self.part("setup", "export") | {"target": HOST}
+
+
+def read_grid(path: str | Path) -> list[Cell]:
+    """Each key is a parameter, and each list an axis of the grid."""
+    grid = parameters.read_yaml(path)
+    defaults = {name: v for step in reversed(STEPS) for name, v in pipeline.defaults(step).items()}
+    defaults = {name: v for name, v in defaults.items() if name not in SET_BY_THE_SWEEP}
+    axes = {
+        name: values if isinstance(values, list) and name not in INTERLEAVED else [values]
+        for name, values in grid.items()
+    }
+    for name, axis in axes.items():
+        if not axis:
+            raise CookbookError(f"{name} has an empty list in {path}. Give it a value.")
+    if (size := math.prod(map(len, axes.values()))) > MAX_CELLS:
+        sizes = " × ".join(f"{len(v)} {name}" for name, v in axes.items() if len(v) > 1)
+        raise CookbookError(f"The grid has {size:,} cells ({sizes}). The limit is {MAX_CELLS}.")
+    if not axes:
+        raise CookbookError(f"{path} is empty. Give it lines such as `recipe: [lean, calibrated]`.")
+    cells: dict[str, Cell] = {}
+    for combination in itertools.product(*axes.values()):
+        values = parameters.convert(dict(zip(axes, combination, strict=True)), defaults)
+        varied = [f"{name}={values[name]}" for name in axes if len(axes[name]) > 1]
+        cells.setdefault(
+            digest(values), Cell(defaults | values, " ".join(varied) or "the one cell")
+        )
+    return list(cells.values())
+
+
+def check_grid(workspace: Workspace, cells: list[Cell]) -> tuple[int, int]:
+    """Refuse any cell that cannot work. Returns the count of `.pte` files, and one's memory."""
+    shapes = {name: model.look_up(workspace, name) for name in {c.values["model"] for c in cells}}
+    exports, memory = set(), 0
+    for cell in cells:
+        values, shape = cell.values, shapes[cell.values["model"]]
+        try:
+            options = recipes.plan(shape, **{name: values[name] for name in PLAN_OPTIONS})
+            on_the_wheel = not (values["runner"] or values["host_vulkan"])
+            if values["target"] == HOST and on_the_wheel and "xnnpack" not in values["backends"]:
+                raise CookbookError("The host runs only xnnpack, unless host_vulkan is set.")
+            if max(values["prompt_lengths"]) + values["generation_length"] > options.context_length:
+                raise CookbookError("prompt_lengths and generation_length exceed context_length.")
+        except CookbookError as error:
+            raise CookbookError(f"The grid's cell ({cell.label}) cannot run: {error}") from error
+        source = (values["model"], values["calibration_text"])
+        exports |= {(source, options, backend) for backend in values["backends"]}
+        lowering = recipes.estimate_export_bytes(shape, options) * len(values["backends"])
+        memory = max(memory, lowering, recipes.estimate_calibration_bytes(shape))
+    return len(exports), memory
