@@ -3,6 +3,7 @@
 Run it from the top of the checkout, on an idle machine.
 """
 
+import base64
 import sys
 from pathlib import Path
 
@@ -39,6 +40,14 @@ def main() -> None:
     the_rest = pipeline.run(WORKSPACE, {}, [step for step in STEPS if step not in MAIN_JOB])
     for executed in (*main_job.glob("*.ipynb"), *the_rest.glob("*.ipynb")):
         keep_outputs(executed)
+    cells = nbformat.read(pipeline.notebook_path("profile"), 4).cells
+    charts = [
+        o.data["image/png"]
+        for c in cells
+        for o in c.get("outputs", [])
+        if "image/png" in o.get("data", {})
+    ]
+    Path("docs/profile.png").write_bytes(base64.b64decode(charts[0]))  # the README's picture
 
 
 if __name__ == "__main__":

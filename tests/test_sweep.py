@@ -77,12 +77,12 @@ def test_the_whole_grid_is_checked_before_any_work(grid, tmp_path, text, message
 def test_a_killed_sweep_resumes_and_a_failed_cell_does_not_stop_it(space, grid, adb_server):
     path = grid("recipe: lean\ntarget: [absent, host]\nprompt_lengths: 8\nrepeats: 3")
     with subprocess.Popen([*NBHELPERS, "sweep", path, "--workspace", space]) as first:
-        wait_until(lambda: (space / "results.jsonl").exists() and results.read(space), 300)
+        wait_until(lambda: (space / "results.jsonl").exists() and results.read(space)[1:], 300)
         children = psutil.Process(first.pid).children(recursive=True)
         first.kill()
     wait_until(lambda: all(map(is_gone, children)), 20)
     before = results.read(space)
-    assert len(before) < 3
+    assert "No phone is connected" in before[0]["error"] and len(before) < 4
     result = nbhelpers("sweep", path, "--workspace", space, expect=1)
     assert "2 cells, which need 1 exports" in result.stdout
     assert results.read(space)[: len(before)] == before
@@ -90,9 +90,8 @@ def test_a_killed_sweep_resumes_and_a_failed_cell_does_not_stop_it(space, grid, 
         ("host", 0): 1,
         ("host", 1): 1,
         ("host", 2): 1,
-        ("absent", None): 1,
+        ("absent", None): 2,  # it was tried again
     }
-    assert "No phone is connected" in results.read(space)[-1]["error"]
 
 
 @contextmanager
