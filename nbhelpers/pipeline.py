@@ -105,6 +105,7 @@ def execute(workspace: Workspace, run_id: str, step: str, values: Mapping[str, A
             progress_bar=False,
             request_save_on_cell_execute=False,
             start_timeout=300,
+            coalesce_streams=True,  # streamed text arrives a token at a time
             kernel_manager_class="nbhelpers.kernel.ThisPython",
         )
         return

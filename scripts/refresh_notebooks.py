@@ -20,16 +20,7 @@ def keep_outputs(executed: Path) -> None:
     notebook, ran_by_id = nbformat.read(path, 4), {cell.id: cell for cell in ran.cells}
     code_cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     for count, cell in enumerate(code_cells, 1):
-        cell.execution_count, cell.outputs = count, []
-        for output in ran_by_id[cell.id].outputs:
-            if (
-                output.output_type == "stream"
-                and cell.outputs
-                and cell.outputs[-1].get("name") == output.name
-            ):
-                cell.outputs[-1].text += output.text  # streamed text arrives a token at a time
-            else:
-                cell.outputs.append(output)
+        cell.execution_count, cell.outputs = count, ran_by_id[cell.id].outputs
     nbformat.write(notebook, path)
 
 

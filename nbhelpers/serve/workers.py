@@ -91,7 +91,9 @@ class RunnerWorker(Worker):
             prompt, on_text=emit, keep_log=False, max_new_tokens=limit, temperature=temperature
         )
         usage.num_generated_tokens = int(run.metrics["generated_tokens"] or 0) + 1
-        usage.finish_reason = "stop" if run.stop_reason == "eos" else "length"
+        # Not `stop_reason`: the runner goes on past an EOS that is its very first token.
+        ended = any(eos.encode() in run.output for eos in self.tokenizer.eos_texts)
+        usage.finish_reason = "stop" if ended else "length"
 
 
 class ResidentWorker(Worker):
