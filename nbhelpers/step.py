@@ -115,7 +115,9 @@ def _as_png(figure: Any, title: str) -> bytes:
 
 def _as_html(exhibit: Any) -> str:
     if isinstance(exhibit, str):
-        return f'<pre style="white-space: pre-wrap">{html.escape(exhibit)}</pre>'
+        return (
+            f'<pre style="white-space: pre-wrap; word-break: normal">{html.escape(exhibit)}</pre>'
+        )
     table = exhibit.to_frame() if exhibit.ndim == 1 else exhibit
     numbered = table.index.dtype == "int64" and table.index.name is None
     cells = table.astype(object).map(_cell_text).rename_axis(index=None, columns=None)
