@@ -118,9 +118,7 @@ def test_a_phone_keeps_it_too_and_a_client_that_leaves_frees_the_phone(
     space, runners = notes.workspace, build.adopt(notes.workspace, str(android_runners))
     folders = {connect(phone.serial).platform: {"plain": space.relative(runners["plain"].folder)}}
     notes.put("build", notes.get("build") | {"facts": {"runners": folders}})
-    with serving(
-        space.root, f"--target={phone.serial}", "--backend=xnnpack", "--queue=0"
-    ) as server:
+    with serving(space.root, f"--target={phone.serial}", "--backend=xnnpack") as server:
         check_the_contract(server, notes.model().tokenizer)
         phone.set("hang")
         api = client.Endpoint(server.base_url)
