@@ -43,7 +43,10 @@ def test_ignore_eos_takes_the_same_steps_and_goes_on(deployment, tokenizer):
     assert (endless.metrics["generated_tokens"], endless.stop_reason) == (29, "max_new_tokens")
 
 
-def test_a_full_context_is_named_as_the_reason(deployment, tokenizer):
+def test_generation_stops_at_a_full_context_and_says_so(deployment, tokenizer):
+    for flags in ({"max_new_tokens": 50}, {"seq_len": 900}):
+        last = deployment.generate(check.exact_prompt(tokenizer, 255), **flags)
+        assert last.metrics["generated_tokens"] == 0  # the prefill's token fills the context
     run = deployment.generate(
         check.exact_prompt(tokenizer, 250), max_new_tokens=50, ignore_eos=True
     )

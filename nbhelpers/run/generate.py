@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
 from nbhelpers.console import shorten
@@ -15,6 +15,7 @@ from nbhelpers.target import Target, Upload
 from nbhelpers.workspace import Json, Workspace
 
 PROMPT_FILE, DUMP_FILE = "prompt.txt", "run.etdump"
+DEFAULT_SEQ_LEN = 128  # llama_main's
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,13 @@ class Settings:
     cpu_threads: int | None = None
     warmup: bool | None = None
     ignore_eos: bool | None = None
+
+    def within(self, context_length: int, prompt_tokens: int) -> "Settings":
+        """With a chunk shorter than the context, the runner would overrun the KV cache and fail."""
+        room = context_length - prompt_tokens
+        if self.max_new_tokens:
+            return replace(self, max_new_tokens=min(self.max_new_tokens, room))
+        return replace(self, seq_len=min(self.seq_len or DEFAULT_SEQ_LEN, context_length))
 
     def flags(self) -> list[str]:
         values = {flag.name: getattr(self, flag.name) for flag in fields(self)}
@@ -101,6 +109,7 @@ class Deployment:
         settings = Settings(**{"cpu_threads": self.cpu_threads or None, **flags})  # type: ignore[arg-type]
         if settings.seq_len is not None and settings.seq_len <= count:
             raise CookbookError(f"seq_len includes the prompt's {count} tokens. Make it larger.")
+        settings = settings.within(self.program.context_length, count)
         stream = TextStream(self.program.tokenizer, prompt, on_text, bool(settings.ignore_eos))
         libraries: Json = {}
 

@@ -62,6 +62,12 @@ CAUSES = (
         "Shorten the prompt, or export with a larger context_length.",
     ),
     Meaning(
+        "context_overrun",
+        r"start_pos: (\d+) must be less",
+        "Generation ran past the context of {0} tokens.",
+        "Lower --max_new_tokens, so that the prompt and the answer fit together.",
+    ),
+    Meaning(
         "temperature_out_of_range",
         r"Temperature must be in \[0, 1\], got (\S+)",
         "The temperature {0} is outside the runner's range.",
