@@ -43,6 +43,12 @@ def test_ignore_eos_takes_the_same_steps_and_goes_on(deployment, tokenizer):
     assert (endless.metrics["generated_tokens"], endless.stop_reason) == (29, "max_new_tokens")
 
 
+def test_seq_len_includes_the_prompt(deployment, tokenizer):
+    prompt = tokenizer.chat_prompt(f"150. {tiny.STORY}")
+    run = deployment.generate(prompt, seq_len=len(tokenizer.encode(prompt)) + 5)
+    assert (run.stop_reason, run.metrics["generated_tokens"]) == ("seq_len", 4)
+
+
 def test_generation_stops_at_a_full_context_and_says_so(deployment, tokenizer):
     for flags in ({"max_new_tokens": 50}, {"seq_len": 900}):
         last = deployment.generate(check.exact_prompt(tokenizer, 255), **flags)

@@ -30,11 +30,13 @@ class Settings:
     ignore_eos: bool | None = None
 
     def within(self, context_length: int, prompt_tokens: int) -> "Settings":
-        """With a chunk shorter than the context, the runner would overrun the KV cache and fail."""
-        room = context_length - prompt_tokens
-        if self.max_new_tokens:
-            return replace(self, max_new_tokens=min(self.max_new_tokens, room))
-        return replace(self, seq_len=min(self.seq_len or DEFAULT_SEQ_LEN, context_length))
+        """The same settings, with the count of new tokens spelled out.
+
+        When a file's chunk is shorter than its context, the runner leaves the prompt out of its
+        sums: it would run past `seq_len`, and fail when the KV cache is full.
+        """
+        wanted = self.max_new_tokens or (self.seq_len or DEFAULT_SEQ_LEN) - prompt_tokens
+        return replace(self, max_new_tokens=max(1, min(wanted, context_length - prompt_tokens)))
 
     def flags(self) -> list[str]:
         values = {flag.name: getattr(self, flag.name) for flag in fields(self)}
@@ -109,7 +111,7 @@ class Deployment:
         settings = Settings(**{"cpu_threads": self.cpu_threads or None, **flags})  # type: ignore[arg-type]
         if settings.seq_len is not None and settings.seq_len <= count:
             raise CookbookError(f"seq_len includes the prompt's {count} tokens. Make it larger.")
-        settings = settings.within(self.program.context_length, count)
+        run_flags = settings.within(self.program.context_length, count).flags()
         stream = TextStream(self.program.tokenizer, prompt, on_text, bool(settings.ignore_eos))
         libraries: Json = {}
 
@@ -120,7 +122,7 @@ class Deployment:
 
         log = self.workspace.new_log(f"run-{self.program.backend}-{self.target.name}")
         with self.target.in_use(), _logged(log, keep_log):
-            argv = [*self.send(), f"--prompt_file={PROMPT_FILE}", *settings.flags()]
+            argv = [*self.send(), f"--prompt_file={PROMPT_FILE}", *run_flags]
             with self.target.scratch({PROMPT_FILE: prompt.encode()}) as folder:
                 result = self.target.run(
                     argv + ([f"--etdump_path={DUMP_FILE}"] if etdump else []),
