@@ -36,8 +36,8 @@ WRAPPERS = (
     *("ETVK_EXECUTE", "ETVK_COMPUTE_GRAPH_EXECUTE"),
 )
 ADVICE = {
-    r"linear|Fully Connected.*Q": "Quantized linear layers lead, as they should. Only fewer bytes "
-    "make them faster: try a larger group_size, or a smaller model.",
+    r"linear|Fully Connected.*Q": "Quantized linear layers lead, as they should. To go faster, "
+    "try the other back end, other cpu_threads, or a smaller model.",
     r"sdpa|attention": "Attention leads, and grows with the text so far. Shorten the prompt.",
     r"copy|clone|nchw|COPY": "Moving data leads. Look for operators that were not delegated, and "
     "compare with the XNNPACK file in 07_compare.",
