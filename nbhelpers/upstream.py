@@ -77,10 +77,32 @@ def read_pte(path: Path) -> Pte:
     return Pte(_program._restore_segments(program, data).program, named_data)
 
 
-def skip_convolution_passes(xnnpack_partitioner: Any) -> None:
-    """Have XNNPACK run one of its 17 passes on each partition. Llama needs none of the others."""
+def xnnpack_partitioner() -> Any:
+    """Upstream's, with two changes.
+
+    It takes attention's operators. Upstream's refuses a tensor whose size depends on an input's
+    value, in case it is empty, but there is always at least one key. And it runs one of its 17
+    passes on each partition, since Llama needs none of the others.
+    """
+    from executorch.backends.xnnpack.partition.config import ALL_PARTITIONER_CONFIGS
+    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
     from executorch.exir.backend.compile_spec_schema import CompileSpec
 
-    spec = xnnpack_partitioner.delegation_spec
+    class OfAnySize:
+        def check_common_constraints(self, node: Any, _: Any) -> bool:
+            types = {str(getattr(each.meta["val"], "dtype", "")) for each in node.all_input_nodes}
+            return types == {"torch.float32"}
+
+    # Views are not among them: outside the delegate they are free, and inside they copy.
+    attention = {"bmm", "permute_copy", "_softmax", "add", "sub", "mul", "relu"}
+    partitioner = XnnpackPartitioner(
+        [
+            type(config.__name__, (OfAnySize, config), {})
+            if config.target_name.partition(".")[0] in attention
+            else config
+            for config in ALL_PARTITIONER_CONFIGS
+        ]
+    )
     only_linears = [CompileSpec("dqlinear_partitioner", b"")]
-    xnnpack_partitioner.delegation_spec = spec._replace(compile_specs=only_linears)
+    partitioner.delegation_spec = partitioner.delegation_spec._replace(compile_specs=only_linears)
+    return partitioner

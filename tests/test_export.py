@@ -1,4 +1,5 @@
 import itertools
+import re
 import shutil
 import subprocess
 import sys
@@ -80,12 +81,41 @@ def vulkan_calls(path):
     return calls
 
 
-def test_our_xnnpack_file_gives_the_plain_exporters_logits_bit_for_bit(lean, plain):
+def logits(path):
+    """After prompts of one token, part of a chunk and several chunks, up to the last position."""
     use_threads(1)
-    ours, theirs = Engine(str(lean["xnnpack"].path)), Engine(str(plain / "xnnpack.pte"))
-    tokens = torch.randint(384, (170,), generator=torch.Generator().manual_seed(0)).tolist()
-    steps = (engine.follow(tokens[:150], tokens[150:]) for engine in (ours, theirs))
-    assert [torch.equal(a, b) for a, b in zip(*steps, strict=True)] == [True] * 20
+    engine = Engine(str(path))
+    tokens = torch.randint(384, (257,), generator=torch.Generator().manual_seed(0)).tolist()
+    cuts = [(1, 9), (7, 15), (tiny.WIDTH + 1, tiny.WIDTH + 9), (150, 158), (249, 257)]
+    return torch.stack(
+        [step.clone() for a, b in cuts for step in engine.follow(tokens[:a], tokens[a:b])]
+    )
+
+
+def test_the_exact_cpu_graph_gives_the_plain_exporters_logits_bit_for_bit(lean, plain):
+    assert torch.equal(logits(lean["xnnpack"].path), logits(plain / "xnnpack.pte"))
+
+
+def test_the_tuned_cpu_graph_gives_the_plain_exporters_logits_but_for_rounding(notes, lean, plain):
+    facts, space = lean["xnnpack"].artifact.facts, notes.workspace
+    options = replace(recipes.Options(**facts["options"]), cpu_graph="tuned")
+    (tuned,) = export.lower(
+        space, notes.model(), space.open(facts["weights"]), options, ["xnnpack"]
+    )
+    errors = (logits(tuned.path) - logits(plain / "xnnpack.pte")).abs().amax(-1)
+    # Now and then, a sum in another order moves an 8-bit input to the next integer.
+    assert errors.median() < 1e-4 and errors.max() < 0.3
+
+
+def test_the_default_cpu_file_leaves_no_arithmetic_outside_the_delegate(notes):
+    outside = " ".join(notes.programs()[-1].contents["cpu_operators"])
+    assert "update_cache" in outside
+    assert not re.search(r"sdpa|aten::(bmm|_softmax|mean|add|mul|permute)", outside)
+
+
+def test_attention_scores_that_would_be_huge_get_the_graph_that_never_holds_them():
+    graphs = [export.plan(ONE_B, "calibrated", context_length=n).cpu_graph for n in (4096, 8192)]
+    assert graphs == ["tuned", "exact"]
 
 
 def test_our_vulkan_file_is_the_plain_exporters_graph_with_the_same_constants(lean, plain):
@@ -120,10 +150,12 @@ def test_both_files_hold_the_calibrated_integers_and_scales_unchanged(notes):
                 for part in ("weight", "scales")
             )
             continue
-        nibbles = (layer.integers + 8).to(torch.uint8)
-        assert raw(nibbles[:, 0::2] | nibbles[:, 1::2] << 4) in cpu
-        assert raw(layer.scales.T) in gpu and raw(layer.scales.bfloat16()) in cpu
+        assert raw(layer.scales.T) in gpu
         assert torch.equal(layer.scales.bfloat16().float(), layer.scales)
+        nibbles = (layer.integers + 8).to(torch.uint8)
+        # The CPU file stacks a block's query, key and value layers.
+        for part in (nibbles[:, 0::2] | nibbles[:, 1::2] << 4, layer.scales.bfloat16()):
+            assert any(raw(part) in data for data in cpu)
 
 
 def test_the_calibrated_vulkan_file_is_delegated_as_fully_as_leans(notes, lean):

@@ -10,7 +10,7 @@ import tiny
 from playwright.sync_api import expect, sync_playwright
 from support import need_program, wait_until
 
-from nbhelpers import pipeline, process
+from nbhelpers import pipeline, process, profile
 from nbhelpers.notes import Notes
 from nbhelpers.serve.launch import free_port
 from nbhelpers.workspace import Workspace
@@ -57,8 +57,11 @@ def lab(complete, tmp_path_factory):
         browser = playwright.chromium.launch(executable_path=chromium)
         wait_until(answers)
 
-        def run_notebook(step, through, **parameters):
-            """Open and run a notebook, cut after the cell that holds `through`."""
+        def run_notebook(step, through, then="", **parameters):
+            """Open and run a notebook, cut after the cell that holds `through`.
+
+            `then` is code to run at its end, when the test calls `run_last_cell`.
+            """
             notebook = nbformat.read(pipeline.notebook_path(step), 4)
             for cell in notebook.cells:
                 if "parameters" in cell.metadata.get("tags", []):
@@ -68,7 +71,7 @@ def lab(complete, tmp_path_factory):
                 if cell.cell_type == "code":
                     cell.outputs, cell.execution_count = [], None
             last = next(i for i, cell in enumerate(notebook.cells) if through in cell.source)
-            notebook.cells = notebook.cells[: last + 1]
+            notebook.cells = [*notebook.cells[: last + 1], nbformat.v4.new_code_cell(then)]
             nbformat.write(notebook, folder / f"{step}.ipynb")
             page = browser.new_page(viewport={"width": 1200, "height": 1000})
             page.goto(f"http://127.0.0.1:{port}/lab/workspaces/{step}/tree/{step}.ipynb?token=t")
@@ -82,6 +85,57 @@ def lab(complete, tmp_path_factory):
 
 def command(page, name):
     page.evaluate("name => window.jupyterapp.commands.execute(name)", name)
+
+
+def run_last_cell(page):
+    """Returns its output."""
+    cell = page.locator(".jp-CodeCell").last
+    cell.locator(".cm-content").click()
+    command(page, "notebook:run-cell")
+    return cell.locator(".jp-OutputArea-output")
+
+
+@pytest.fixture(autouse=True)
+def teachers_notes(lab, complete):
+    for step, note in Notes(Workspace(complete)).all().items():
+        lab[1].put(step, note)
+
+
+def test_choosing_a_model_shows_its_sizes_and_sets_the_parameter(lab):
+    page = lab[0]("setup", "widgets.choose_model", then="print(model)")
+    estimate, box = page.locator(".widget-html-content"), page.locator(".widget-combobox input")
+    expect(estimate).to_contain_text("MB")
+    box.fill("meta-llama/Llama-3.2-1B-Instruct")
+    box.press("Enter")
+    expect(estimate).to_contain_text("1.83 GB")
+    expect(run_last_cell(page)).to_contain_text("meta-llama/Llama-3.2-1B-Instruct")
+
+
+def test_the_phone_picker_finds_a_phone_and_the_notebook_connects_to_it(lab, phone):
+    own_server = f"import os; os.environ['ANDROID_ADB_SERVER_PORT'] = '{phone.server.port}'\n"
+    page = lab[0]("build", "widgets.choose_target", then=own_server + "connect(target).platform")
+    expect(page.locator(".jp-CodeCell").last).to_contain_text("linux")
+    page.get_by_role("button", name="Look for phones").click()
+    page.locator(".widget-dropdown select").select_option(phone.serial)
+    expect(run_last_cell(page)).to_contain_text("android")
+
+
+def test_the_profile_explorer_groups_and_filters(lab):
+    page = lab[0]("profile", "widgets.profile_explorer", etdump=str(profile.SAMPLE))
+    table = page.locator(".widget-html-content")
+    expect(table).to_contain_text("et_vk.linear")
+    page.get_by_role("button", name="where").click()
+    expect(table).to_contain_text(profile.GPU)
+    page.locator(".widget-text input").fill("REMAIN")
+    expect(table.locator("tbody th")).to_have_text([profile.REMAINDER])
+
+
+def test_the_chat_box_remembers_the_conversation(lab):
+    page = lab[0]("serve", "widgets.chat_box", cpu_threads=1)
+    for question, answer in [(tiny.QUESTION, tiny.ANSWER), (tiny.FOLLOW_UP, tiny.FOLLOW_UP_ANSWER)]:
+        page.locator(".widget-textarea textarea").fill(question)
+        page.get_by_role("button", name="Send").click()
+        expect(page.locator(".widget-html-content")).to_contain_text(answer)
 
 
 def test_choosing_a_recipe_changes_the_estimate_and_the_export(lab):
@@ -99,11 +153,8 @@ def test_choosing_a_recipe_changes_the_estimate_and_the_export(lab):
     assert notes.get("export")["parameters"]["recipe"] == "tutorial"
 
 
-def test_the_prompt_box_streams_an_answer(lab, complete):
-    run_notebook, notes = lab
-    for step, note in Notes(Workspace(complete)).all().items():
-        notes.put(step, note)
-    page = run_notebook("deploy", "widgets.prompt_box", cpu_threads=1)
+def test_the_prompt_box_streams_an_answer(lab):
+    page = lab[0]("deploy", "widgets.prompt_box", cpu_threads=1)
     page.locator(".widget-textarea textarea").fill(tiny.SPLIT_QUESTION)
     page.get_by_role("button", name="Send").click()
     expect(page.locator(".widget-html-content")).to_contain_text(tiny.SPLIT_ANSWER)

@@ -221,6 +221,8 @@ def test_a_student_installs_a_wheel_unpacks_and_runs_with_no_network_and_no_expo
     nbhelpers("unpack", packed, **student)
     nbhelpers("run", "--model", "tiny", *TINY, **student)
     assert tiny.ANSWER in (home / "workspace/report.html").read_text()
+    brief = ["-p", "repeats", "1", "-p", "prompt_lengths", "16", "-p", "concurrency", "1"]
+    nbhelpers("run", "--only", "quality,compare,serve", *brief, *TINY[3:], **student)
     assert [
         log.name
         for log in home.glob("workspace/logs/*")

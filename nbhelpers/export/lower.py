@@ -15,9 +15,10 @@ from safetensors.torch import load_file
 from nbhelpers import upstream
 from nbhelpers.errors import CookbookError
 from nbhelpers.export.contents import read_contents
-from nbhelpers.export.graphs import CpuLlama, upstream_llama
+from nbhelpers.export.cpu_graph import CpuLlama
 from nbhelpers.export.layers import SpellOutQuantizedLinears
 from nbhelpers.export.recipes import Options
+from nbhelpers.export.upstream_graph import upstream_llama
 from nbhelpers.model.shape import Shape
 from nbhelpers.worker import advance
 from nbhelpers.workspace import Json
@@ -49,7 +50,7 @@ def _write_pte(
     )
     with torch.no_grad():
         program = torch.export.export(
-            llama if backend == "vulkan" else CpuLlama(shape, llama),
+            llama if backend == "vulkan" else CpuLlama(shape, llama, options.cpu_graph == "tuned"),
             (torch.tensor([[2, 3, 4]]), {"input_pos": torch.tensor([0])}),
             dynamic_shapes=(
                 {1: torch.export.Dim("token_dim", max=options.prefill_chunk)},
@@ -95,8 +96,4 @@ def _partitioner(backend: str) -> Any:
         from executorch.extension.llm.export.partitioner_lib import get_vulkan_partitioner
 
         return get_vulkan_partitioner("fp32", enable_dynamic_shape=True, force_fp16=False)
-    from executorch.backends.xnnpack.partition.xnnpack_partitioner import XnnpackPartitioner
-
-    partitioner = XnnpackPartitioner()
-    upstream.skip_convolution_passes(partitioner)
-    return partitioner
+    return upstream.xnnpack_partitioner()

@@ -9,6 +9,7 @@ from nbhelpers.model.shape import Shape
 
 BACKENDS = ("vulkan", "xnnpack")
 MAX_CONTEXT_LENGTH = 16384
+MAX_SCORE_BYTES = 2**27  # the tuned graph holds all of a chunk's attention scores at once
 TABLE, LINEARS, REST = "embedding table", "linear layers", "graph and the rest"
 
 
@@ -18,12 +19,13 @@ class Recipe:
     group_size: int
     embedding_group_size: int | None  # None leaves the table in 32-bit floats
     prefill_chunk: int | None  # None takes as many tokens at once as is safe
+    cpu_graph: str  # "exact" has upstream's logits; "tuned" delegates attention too
 
 
 RECIPES = {
-    "tutorial": Recipe("nearest", 64, None, None),
-    "lean": Recipe("nearest", 64, 32, 256),
-    "calibrated": Recipe("gptq", 64, 32, 256),
+    "tutorial": Recipe("nearest", 64, None, None, "exact"),
+    "lean": Recipe("nearest", 64, 32, 256, "exact"),
+    "calibrated": Recipe("gptq", 64, 32, 256, "tuned"),
 }
 
 
@@ -50,6 +52,7 @@ class Options:
     embedding_group_size: int | None
     context_length: int
     prefill_chunk: int
+    cpu_graph: str
 
     @property
     def mode(self) -> Mode:
@@ -96,6 +99,8 @@ def plan(
         )
     if base.embedding_group_size and shape.dim % 32:
         raise CookbookError(f"A 4-bit embedding needs a width that 32 divides, not {shape.dim}.")
+    prefill_chunk = prefill_chunk or min(base.prefill_chunk or longest_chunk, longest_chunk)
+    scores_fit = 4 * shape.n_heads * prefill_chunk * context_length <= MAX_SCORE_BYTES
     return Options(
         recipe=recipe,
         quantization=quantization,
@@ -103,7 +108,8 @@ def plan(
         group_size=group_size,
         embedding_group_size=base.embedding_group_size,
         context_length=context_length,
-        prefill_chunk=prefill_chunk or min(base.prefill_chunk or longest_chunk, longest_chunk),
+        prefill_chunk=prefill_chunk,
+        cpu_graph=base.cpu_graph if scores_fit else "exact",
     )
 
 
