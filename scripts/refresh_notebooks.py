@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import nbformat
+import papermill
 
 from nbhelpers import pipeline, sweep
 from nbhelpers.notes import MAIN_JOB, STEPS
@@ -29,6 +30,12 @@ def main() -> None:
     if sweep.sweep("benchmarks/grid.yaml", WORKSPACE):
         sys.exit("The sweep failed.")
     the_rest = pipeline.run(WORKSPACE, {}, [step for step in STEPS if step not in MAIN_JOB])
+    papermill.execute_notebook(
+        pipeline.NOTEBOOKS / "solutions.ipynb",
+        the_rest / "solutions.ipynb",
+        progress_bar=False,
+        kernel_manager_class="nbhelpers.kernel.ThisPython",
+    )
     for executed in (*main_job.glob("*.ipynb"), *the_rest.glob("*.ipynb")):
         keep_outputs(executed)
     cells = nbformat.read(pipeline.notebook_path("profile"), 4).cells

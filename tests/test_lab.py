@@ -103,7 +103,7 @@ def teachers_notes(lab, complete):
 
 def test_choosing_a_model_shows_its_sizes_and_sets_the_parameter(lab):
     page = lab[0]("setup", "widgets.choose_model", then="print(model)")
-    estimate, box = page.locator(".widget-html-content"), page.locator(".widget-combobox input")
+    estimate, box = page.locator(".widget-html-content"), page.locator(".widget-text input")
     expect(estimate).to_contain_text("MB")
     box.fill("meta-llama/Llama-3.2-1B-Instruct")
     box.press("Enter")
@@ -130,7 +130,7 @@ def test_the_profile_explorer_groups_and_filters(lab):
     expect(table.locator("tbody th")).to_have_text([profile.REMAINDER])
 
 
-def test_the_chat_box_remembers_the_conversation(lab):
+def test_the_chat_box_takes_several_turns(lab):
     page = lab[0]("serve", "widgets.chat_box", cpu_threads=1)
     for question, answer in [(tiny.QUESTION, tiny.ANSWER), (tiny.FOLLOW_UP, tiny.FOLLOW_UP_ANSWER)]:
         page.locator(".widget-textarea textarea").fill(question)
