@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from nbhelpers.compare import results, statistics
+from nbhelpers.compare import results, statistics, tables
 
 
 def main(real_results):
@@ -22,7 +22,7 @@ def main(real_results):
         start = time.monotonic()
         samples = results.load(Path(folder))
         loaded = time.monotonic()
-        board = statistics.leaderboard(statistics.summarize(samples))
+        board = tables.leaderboard(statistics.summarize(samples))
     print(f"Loading: {loaded - start:.1f} s")
     print(f"Summarizing into {len(board)} rows: {time.monotonic() - loaded:.1f} s")
 

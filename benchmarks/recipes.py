@@ -2,7 +2,7 @@
 
     python benchmarks/recipes.py TEXT --workspace NEW_FOLDER
 
-Run it on an idle machine. It takes about 35 minutes on two cores, half of it upstream's exporter.
+Run it on an idle machine. It takes about half an hour on two cores, much of it upstream's exporter.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from nbhelpers.run.runner import Runner
 from nbhelpers.target import Host
 from nbhelpers.workspace import Workspace
 
-PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 128, 64, 7
+PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 128, 64, 11
 
 
 def report(name, value):
@@ -89,6 +89,9 @@ def main():
     report("second run, seconds", round(time.monotonic() - start))
 
     vulkan, default = notes.programs()
+    weights = notes.workspace.open(default.artifact.facts["weights"])
+    stages = {"calibration": weights, "vulkan": vulkan.artifact, "xnnpack": default.artifact}
+    report("of the first run, seconds", {n: round(a.facts["seconds"]) for n, a in stages.items()})
     start = time.monotonic()
     lean = export.with_recipe(notes.workspace, default, "lean")
     report("our xnnpack export, rounding included, seconds", round(time.monotonic() - start))
@@ -101,12 +104,6 @@ def main():
         arguments.workspace / "llama.cpp", checkpoint.folder, arguments.llama_cpp
     )
     report("llama.cpp Q4_0", peer.quality(arguments.text))
-    race(
-        {
-            "calibrated": lambda: rates(notes, default, threads),
-            "llama.cpp Q4_0": lambda: peer.rates(PROMPT_TOKENS, NEW_TOKENS, threads),
-        }
-    )
 
     options, plain = (
         export.Options(**lean.artifact.facts["options"]),
@@ -125,8 +122,10 @@ def main():
     report("same score for every token as upstream's file", scores[0].equals(scores[1]))
     race(
         {
+            "calibrated": lambda: rates(notes, default, threads),
             "our lean": lambda: rates(notes, lean, threads),
             "upstream's lean": lambda: rates(notes, theirs, threads),
+            "llama.cpp Q4_0": lambda: peer.rates(PROMPT_TOKENS, NEW_TOKENS, threads),
         }
     )
 

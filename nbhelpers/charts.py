@@ -24,7 +24,7 @@ def top_bars(table: pd.DataFrame, count: int = 8) -> Any:
     for (panel,), phase in zip(panels, table.columns, strict=True):
         rows = table[phase].sort_values(ascending=False).reset_index()
         # The tail is one bar for each place, so that the bars still add up to the whole.
-        minor = (rows.index >= count) & (rows["where"] != "remainder")
+        minor = (rows.index >= count) & (rows["where"] != profile.REMAINDER)
         rows.loc[minor, name] = "other: " + rows.loc[minor, "where"]
         rows = rows.groupby([name, "where"], sort=False, as_index=False)[phase].sum()
         labels = [label if len(label) < 62 else f"{label[:60]}…" for label in rows[name]]

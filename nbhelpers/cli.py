@@ -83,7 +83,7 @@ def sweep(arguments: Namespace) -> int:
 
 def results(arguments: Namespace) -> int:
     """Show the leaderboard, after merging other people's results into this workspace's."""
-    from nbhelpers.compare import results, statistics
+    from nbhelpers.compare import results, statistics, tables
 
     path = results.path_in(Workspace(arguments.workspace))
     added = results.merge(arguments.merge, path)
@@ -92,7 +92,7 @@ def results(arguments: Namespace) -> int:
     samples = results.load(path)
     if arguments.csv:
         write_atomically(arguments.csv, "\ufeff" + results.to_csv(samples))  # Excel needs the BOM
-    table = results.to_markdown(statistics.leaderboard(statistics.summarize(samples)))
+    table = results.to_markdown(tables.leaderboard(statistics.summarize(samples)))
     if arguments.markdown:
         write_atomically(arguments.markdown, table)
     print(table, end="")

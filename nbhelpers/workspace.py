@@ -146,9 +146,6 @@ class Workspace:
         found = (self._whole(folder) for folder in sorted((self.root / kind).glob("[!.]*")))
         return [artifact for artifact in found if artifact]
 
-    def find(self, kind: str, label: str, inputs: Json) -> Artifact | None:
-        return self._whole(self._folder(kind, label, inputs))
-
     def make(
         self, kind: str, label: str, inputs: Json, build: Callable[[Path], Json | None]
     ) -> Artifact:

@@ -175,6 +175,22 @@ def test_real_elf_files_are_told_apart(tmp_path):
     assert binary.inspect(good).platform == "android-arm64-v8a"
 
 
+def test_a_given_runner_is_reused_only_if_it_can_run(space, tmp_path):
+    broken = build_runner(tmp_path / "broken")
+    broken.write_bytes(
+        broken.read_bytes().replace(
+            binary.MARKS["prompt_file"], b"x" * len(binary.MARKS["prompt_file"])
+        )
+    )
+    build.adopt(space, str(broken))
+    with pytest.raises(CookbookError, match="sdkmanager"):
+        build.build_runners(space, ANDROID)
+    given = build.adopt(space, str(build_runner(tmp_path / "good")))
+    assert [a.folder for a in build.build_runners(space, ANDROID).values()] == [
+        a.folder for a in given.values()
+    ]
+
+
 @pytest.mark.parametrize("length", [0, 30, 200])
 def test_a_cut_binary_is_refused(tmp_path, space, length):
     (tmp_path / "cut").write_bytes(Path(sys.executable).read_bytes()[:length])

@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import shutil
 import subprocess
 import sys
 import time
@@ -12,8 +13,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import nbhelpers
 
-from nbhelpers.compare import benchmark, results, statistics
+from nbhelpers.compare import benchmark, results, statistics, tables
 from nbhelpers.errors import CookbookError
+from nbhelpers.notes import Notes
+from nbhelpers.workspace import Workspace
 
 
 def sample(recipe="lean", decode=50.0, **fields):
@@ -67,16 +70,38 @@ def test_noise_is_not_ranked_and_a_wrong_answer_never_wins():
         "",
     ]
     assert table["unbeaten"].tolist() == [True, True, False, True, False]
-    assert statistics.leaderboard(table)["check"].tolist()[-1] == "failed"
+    assert tables.leaderboard(table)["check"].tolist()[-1] == "failed"
 
 
 def test_rows_that_differ_in_anything_get_different_names():
     samples = [sample(group_size=32), sample(group_size=64), sample("calibrated", group_size=64)]
-    assert statistics.labels(statistics.summarize(pd.DataFrame(samples))).tolist() == [
+    assert tables.labels(statistics.summarize(pd.DataFrame(samples))).tolist() == [
         "lean · xnnpack · host · group_size 32",
         "lean · xnnpack · host · group_size 64",
         "calibrated · xnnpack · host",
     ]
+
+
+def test_another_quantization_is_named_even_where_the_recipes_differ():
+    samples = [sample(quantization="8da4w"), sample("tutorial", quantization="8da8w")]
+    names = tables.labels(statistics.summarize(pd.DataFrame(samples)))
+    assert names.tolist() == ["lean · xnnpack · host · 8da4w", "tutorial · xnnpack · host · 8da8w"]
+
+
+def test_results_that_are_all_failures_say_so(tmp_path):
+    results.append(results.path_in(Workspace(tmp_path)), [results.new_sample(error="No phone.")])
+    command = ("results", "--workspace", tmp_path, "--csv", tmp_path / "all.csv")
+    assert "is a failure" in nbhelpers(*command, expect=1).stderr
+    assert "No phone." in (tmp_path / "all.csv").read_text()
+
+
+def test_resuming_skips_only_the_samples_that_did_the_same_work(complete, tmp_path):
+    notes = Notes(Workspace(shutil.copytree(complete, tmp_path / "w")))
+    for length in (4, 4, 6):
+        protocol = benchmark.Protocol([16], length, repeats=1)
+        benchmark.measure(notes.deployments(cpu_threads=1), protocol, "mine")
+    samples = results.load(results.path_in(notes.workspace)).query("measurement_id == 'mine'")
+    assert samples["generation_length"].tolist() == [4, 6]
 
 
 def test_every_round_has_each_configuration_once_in_a_changing_order():

@@ -15,6 +15,7 @@ from nbhelpers import export, upstream
 from nbhelpers.errors import CookbookError
 from nbhelpers.export import contents, recipes
 from nbhelpers.export.quantized import Quantized
+from nbhelpers.model import prepare, reference
 from nbhelpers.model.shape import KNOWN_SHAPES
 from nbhelpers.notes import Notes
 from nbhelpers.run.engine import Engine
@@ -105,6 +106,35 @@ def test_the_tuned_cpu_graph_gives_the_plain_exporters_logits_but_for_rounding(n
     errors = (logits(tuned.path) - logits(plain / "xnnpack.pte")).abs().amax(-1)
     # Now and then, a sum in another order moves an 8-bit input to the next integer.
     assert errors.median() < 1e-4 and errors.max() < 0.3
+
+
+@pytest.mark.parametrize(
+    "heads", [{"num_key_value_heads": 1, "head_dim": 32}, {"num_key_value_heads": 4}]
+)
+def test_both_cpu_graphs_match_pytorch_however_the_heads_are_grouped(tmp_path, heads):
+    made = tiny.make_untrained(num_hidden_layers=1, initializer_range=0.15, **heads)
+    for part in (made, tiny.make_tokenizer()):
+        part.save_pretrained(tmp_path / "model")
+    space = Workspace(tmp_path / "w")
+    model = prepare(space, str(tmp_path / "model"))
+    options = export.plan(model.shape, "lean", context_length=256)
+    weights = export.quantize(space, model, options)
+    stored, tokens = load_file(weights.folder / export.WEIGHTS_FILE), torch.arange(100, 200)
+    floats = {
+        name: Quantized.load(stored, name.removesuffix(".weight")).dequantize()
+        if len(size) == 2
+        else stored[name]
+        for name, size in model.shape.tensor_shapes.items()
+    }
+    hidden = reference.final_hidden(model.shape, floats, tokens[None])[0, 89:-1]
+    expected = hidden @ floats["output.weight"].T
+    use_threads(1)
+    for graph in ("exact", "tuned"):
+        chosen = replace(options, cpu_graph=graph)
+        (program,) = export.lower(space, model, weights, chosen, ["xnnpack"])
+        steps = Engine(str(program.path)).follow(tokens[:90].tolist(), tokens[90:].tolist())
+        found = torch.stack([step.clone() for step in steps])
+        assert (found - expected).norm() < 0.05 * expected.norm()  # the 8-bit inputs
 
 
 def test_the_default_cpu_file_leaves_no_arithmetic_outside_the_delegate(notes):

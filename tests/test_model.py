@@ -190,6 +190,8 @@ def hub(tiny_model, tmp_path, monkeypatch):
             status, name = 200, path.partition(f"/resolve/{commit}/")[2]
             if "gated" in path:
                 status, body, headers = 401, b"{}", {"X-Error-Code": "GatedRepo"}
+            elif "broken" in path and name.endswith(".safetensors") and self.command == "GET":
+                status, body = 400, b""
             elif name:
                 fetched.add(name)
                 body = files[name].read_bytes()
@@ -236,6 +238,11 @@ def test_a_hub_model_is_fetched_sparingly_and_then_works_offline(hub, tmp_path, 
     shutil.rmtree(tmp_path / "hub-cache")
     nbhelpers(*command)
     assert json.loads((space.root / "summary.json").read_text())["model"] == "test/open"
+
+
+def test_a_download_that_fails_partway_says_so(hub, space):
+    result = nbhelpers("run", "--model", "test/broken", "--workspace", space.root, expect=1)
+    assert "The download of test/broken stopped" in result.stderr
 
 
 def test_a_gated_model_gets_the_steps_and_the_token_stays_out_of_every_file(hub, space):

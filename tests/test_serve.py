@@ -4,8 +4,10 @@ import json
 import shutil
 import socket
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import httpx
 import openai
@@ -342,3 +344,26 @@ def test_a_key_is_required_once_it_is_set(workspace, monkeypatch):
             == tiny.ANSWER
         )
     assert KEY not in server.log.read_text()
+
+
+def test_a_web_page_is_no_api_and_gets_nothing_that_is_meant_for_openai(monkeypatch):
+    received = []
+
+    class Page(BaseHTTPRequestHandler):
+        def do_GET(self):
+            received.append(str(self.headers))
+            self.send_response(200)
+            self.send_header("Content-Type", "text/html")
+            self.end_headers()
+            self.wfile.write(b"<html>Welcome</html>")
+
+    for name in ("API_KEY", "ORG_ID", "PROJECT_ID"):
+        monkeypatch.setenv(f"OPENAI_{name}", "private")
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "Authorization: Bearer private\nX-Key: private")
+    monkeypatch.setenv("NBHELPERS_API_KEY", KEY + "\r")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Page) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        with pytest.raises(CookbookError, match="usually ends in /v1"):
+            client.Endpoint(f"http://127.0.0.1:{server.server_port}")
+        server.shutdown()
+    assert f"Bearer {KEY}\n" in received[0] and "private" not in received[0]

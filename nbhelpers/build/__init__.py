@@ -32,9 +32,15 @@ def build_runners(
     on_android = platform.startswith("android-")
     found_ndk = tools.find_ndk(ndk) if on_android else None
     plans = {name: Plan(platform, name == "tracing", found_ndk) for name in ("plain", "tracing")}
-    if not (checkout or ndk) and (kept := _kept_runners(workspace, platform)):
+    kept = {} if checkout or ndk else _kept_runners(workspace, platform)
+    if len(kept) == 2:
         return kept
-    checks.require(check_toolchain(platform, ndk, needed=True))
+    toolchain = check_toolchain(platform, ndk, needed=True)
+    given = any("release" not in artifact.record["inputs"] for artifact in kept.values())
+    if given and not all(check.ok for check in toolchain):
+        print(f"Using the {', '.join(kept)} runner that was given: this computer cannot build one.")
+        return kept
+    checks.require(toolchain)
     folder = Path(checkout).expanduser().resolve() if checkout else source.fetch(workspace)
     checks.require(source.check_source(folder))
     state = source.fingerprint(folder) if checkout else f"v{source.release()}"
@@ -107,15 +113,15 @@ def _recipe(plan: Plan) -> Json:
 
 
 def _kept_runners(workspace: Workspace, platform: str) -> Runners:
-    """The newest whole runners for a platform, so that a student needs neither source nor NDK."""
-    kept, adopted = {}, False
+    """The newest usable runners for a platform, so that a student needs neither source nor NDK."""
+    kept = {}
     for artifact in sorted(workspace.artifacts("runners"), key=lambda a: a.folder.stat().st_mtime):
-        found, inputs = artifact.facts["binary"], artifact.record["inputs"]
-        if found["platform"] == platform and inputs.get("release") in (None, source.release()):
-            kept["tracing" if "tracing" in found["features"] else "plain"] = artifact
-            adopted = adopted or "release" not in inputs
-    # One of ours without its twin is a build that was interrupted.
-    return kept if len(kept) == 2 or adopted else {}
+        found = binary.Binary(**artifact.facts["binary"])
+        findings = binary.check_binary(found, platform, page_bytes=0)  # 03 knows the phone's pages
+        usable = all(check.ok or not check.needed for check in findings)
+        if usable and artifact.record["inputs"].get("release") in (None, source.release()):
+            kept["tracing" if "tracing" in found.features else "plain"] = artifact
+    return kept
 
 
 def _build(workspace: Workspace, plan: Plan, checkout: Path, state: str, jobs: int) -> Artifact:

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from nbhelpers.errors import CookbookError
+from nbhelpers.export.recipes import RESIDENT_FLOAT_BYTES
 from nbhelpers.model import Shape, Tokenizer, reference
 from nbhelpers.worker import advance
 
@@ -24,7 +25,6 @@ OPENINGS = (
     *("Chapter 1\n", "Abstract\n", "History\n", '"', "# ", "def", "Dear", "Q:", "1.", "Der", "El"),
 )
 FEWEST_ROWS = 8
-RESIDENT_FLOAT_BYTES = 6e9  # a larger model is converted to floats block by block, at each step
 
 
 def sample_rows(

@@ -7,17 +7,23 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from nbhelpers import quality
+from nbhelpers import export, quality
 from nbhelpers.compare import results
 from nbhelpers.console import Progress
 from nbhelpers.errors import CookbookError
+from nbhelpers.export.recipes import LINEARS
 from nbhelpers.run.check import check_answers, exact_prompt
 from nbhelpers.run.generate import Deployment
-from nbhelpers.target import Conditions, Target
+from nbhelpers.target import HOST, Conditions, Target
 from nbhelpers.workspace import Json, safe_name, tool_versions, unique_name
 
 HOT_CELSIUS = 45  # taken for throttling on phones too old to report a thermal status
 POLL_SECONDS = 5
+# A resumed measurement skips only the samples that agree with it on all of these.
+SAME_WORK = (
+    *("program_sha256", "target", "runner", "cpu_threads"),
+    *("prompt_length", "generation_length"),
+)
 
 
 @dataclass(frozen=True)
@@ -53,12 +59,12 @@ def origin_of(deployment: Deployment, participant: str) -> Json:
     return {
         "participant": participant,
         **deployment.origin,
-        "device": device["chip"] if deployment.target.name == "host" else device["model"],
+        "device": device["chip"] if deployment.target.name == HOST else device["model"],
         "chip": device["chip"],
         **{name: options.get(name) for name in settings},
         "program_sha256": program.sha256,
         "program_bytes": program.bytes,
-        "weight_bytes": program.contents["bytes"]["linear layers"],
+        "weight_bytes": program.contents["bytes"][LINEARS],
         "cpu_threads": deployment.cpu_threads,
         **{f"{name}_version": v for name, v in tool_versions("nbhelpers", "executorch").items()},
     }
@@ -88,19 +94,20 @@ def measure(
     ]
     with workspace.lock(f"measurement-{measurement_id}"):
         done = Counter(
-            (sample.get("program_sha256"), sample.get("prompt_length"))
+            tuple(map(sample.get, SAME_WORK))
             for sample in (results.read(path) if path.exists() else [])
             if sample.get("measurement_id") == measurement_id and not sample.get("error")
         )
         turns = [(n, c) for n, c in schedule(configurations, protocol.repeats) if n >= done[c.key]]
         for deployment in deployments:
             deployment.send()
-        # Before the lock: scoring quality and exporting a control are heavy work on the host.
+            # These two are heavy work on the host, which would wait for our own lock below.
+            export.control_for(workspace, deployment.program)
         kl = {d.program.sha256: quality.standard_kl(workspace, d.program) for d in deployments}
         with target.exclusive():
             for repeat, configuration in Progress(turns, desc="Measuring", unit=" runs"):
                 sample = configuration.sample()
-                extra = {"kl": kl[configuration.key[0]], "repeat": repeat}
+                extra = {"kl": kl[sample["program_sha256"]], "repeat": repeat}
                 results.append(
                     path, [results.new_sample(measurement_id=measurement_id, **sample, **extra)]
                 )
@@ -115,12 +122,13 @@ class _Configuration:
                 f"A prompt of {length} and {protocol.generation_length} new tokens do not fit a "
                 f"context of {program.context_length}. Shorten one, or export a longer context."
             )
-        self.deployment, self.protocol, self.key = deployment, protocol, (program.sha256, length)
+        self.deployment, self.protocol = deployment, protocol
         self.prompt = exact_prompt(program.tokenizer, length)
         self.origin = origin_of(deployment, who) | {
             "prompt_length": length,
             "generation_length": protocol.generation_length,
         }
+        self.key = tuple(map(self.origin.get, SAME_WORK))
         self._checks: dict[bytes, str] = {}
 
     def sample(self) -> Json:

@@ -7,6 +7,7 @@ import json
 import os
 import uuid
 from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -32,10 +33,14 @@ def new_sample(**fields: object) -> Json:
     return {"format": FORMAT, "id": uuid.uuid4().hex, "time": now, **fields}
 
 
+def _writing(path: Path) -> AbstractContextManager[object]:
+    return locked(path.parent / ".locks" / f"{path.name}.lock", path.name)
+
+
 def append(path: Path, samples: Iterable[Json]) -> None:
     """When this returns, the samples are on the disk."""
     lines = "".join(json.dumps(sample, allow_nan=False) + "\n" for sample in samples).encode()
-    with locked(path.parent / ".locks" / f"{path.name}.lock", path.name), path.open("a+b") as file:
+    with _writing(path), path.open("a+b") as file:
         file.seek(max(file.tell() - 1, 0))
         if file.read(1) not in (b"", b"\n"):
             file.seek(0)
@@ -83,7 +88,7 @@ def merge(sources: Sequence[Path], destination: Path) -> int:
     """Add to `destination` the samples that it lacks, and return how many that was."""
     destination.parent.mkdir(parents=True, exist_ok=True)
     offered = {sample["id"]: sample for source in sources for sample in read(source)}
-    with locked(destination.parent / ".locks" / f"{destination.name}.lock", destination.name):
+    with _writing(destination):
         known = {sample["id"] for sample in read(destination)} if destination.exists() else set()
         new = [sample for name, sample in offered.items() if name not in known]
         append(destination, new)

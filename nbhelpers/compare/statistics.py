@@ -1,7 +1,5 @@
 """From raw samples to medians with intervals, and what can be concluded from them."""
 
-from functools import cache
-
 import numpy as np
 import pandas as pd
 from scipy import stats
@@ -22,22 +20,14 @@ MEDIANS = {
     "kl": "kl",
 }
 CONFIDENCE = 0.90
-FEWEST_FOR_AN_INTERVAL = 5  # the range of 5 samples holds the true median 94% of the time
-
-
-@cache
-def _samples_outside(count: int) -> int:
-    """How many samples at each end lie outside the median's interval. It assumes no shape."""
-    tails = stats.binom.cdf(np.arange(count), count, 0.5)
-    return int((tails <= (1 - CONFIDENCE) / 2).sum()) - 1
 
 
 def median_interval(values: pd.Series) -> tuple[float, float]:
-    ordered = np.sort(values.dropna().to_numpy(float))
-    if len(ordered) < FEWEST_FOR_AN_INTERVAL:
+    """Two of the samples. It assumes no shape, and is NaN for fewer than 5."""
+    known = values.dropna().to_numpy(float)
+    if not len(known):
         return np.nan, np.nan
-    outside = _samples_outside(len(ordered))
-    return ordered[outside], ordered[-1 - outside]
+    return stats.quantile_test(known).confidence_interval(CONFIDENCE)
 
 
 def summarize(samples: pd.DataFrame) -> pd.DataFrame:
@@ -102,68 +92,3 @@ def _against_best(rivals: pd.DataFrame) -> list[str]:
         return f"{1 - row['decode'] / best['decode']:.0%} slower"
 
     return [verdict(row) for _, row in rivals.iterrows()]
-
-
-def by_phase(table: pd.DataFrame) -> pd.DataFrame:
-    """`summarize`'s table with a row for each phase: its `rate`, `low` and `high`."""
-    names = {
-        phase: {phase: "rate", f"{phase}_low": "low", f"{phase}_high": "high"} for phase in RATES
-    }
-    rows = [table.rename(columns=names[phase]).assign(phase=phase) for phase in RATES]
-    return pd.concat(rows, ignore_index=True).sort_values("prompt_length", kind="stable")
-
-
-def labels(table: pd.DataFrame, shown: tuple[str, ...] = ()) -> pd.Series:
-    """A name for each row: recipe, back end, target, and what else differs and is not `shown`."""
-    always = ["recipe", "backend", "target"]
-    label = table[always].fillna("").astype(str).agg(" · ".join, axis=1).str.strip(" ·")
-    for name in (name for name in CONFIGURATION if name not in (*always, *shown, "prompt_length")):
-        values = table[name].map(lambda value: "" if pd.isna(value) else _short(value))
-        rivals = [label, *(table[name] for name in shown)]
-        ambiguous = values.groupby(rivals, dropna=False).transform("nunique") > 1
-        prefix = f" · {name} " if pd.api.types.is_numeric_dtype(table[name]) else " · "
-        label = label.where(~ambiguous | (values == ""), label + prefix + values.astype(str))
-    return label
-
-
-def _short(value: object) -> str:
-    return f"{value:g}" if isinstance(value, float) else str(value).rpartition("/")[2][:28]
-
-
-def leaderboard(table: pd.DataFrame) -> pd.DataFrame:
-    """`summarize`'s table for reading: right answers first, then the fastest, by workload."""
-
-    def with_interval(rate: str) -> list[str]:
-        rows = table[[rate, f"{rate}_low", f"{rate}_high"]].to_numpy()
-        return [
-            ""
-            if np.isnan(mid)
-            else f"{mid:.1f}" + ("" if np.isnan(low) else f" ({low:.1f}–{high:.1f})")
-            for mid, low, high in rows
-        ]
-
-    table = table.assign(wrong=table["check"] == "failed", slowness=-table["decode"])
-    table = table.sort_values(["wrong", *WORKLOAD, "slowness"])
-    board = pd.DataFrame(
-        {
-            "participant": table["participant"].replace("", None),
-            "model": table["model"].map(_short),
-            "device": table["device"],
-            "configuration": labels(table, ("participant", "device", *WORKLOAD)),
-            "prompt": table["prompt_length"].astype("Int64"),
-            "new": table["generation_length"].astype("Int64"),
-            "clients": table["concurrency"].astype("Int64"),
-            "samples": table["samples"],
-            "check": table["check"],
-            "prefill tok/s": with_interval("prefill"),
-            "decode tok/s": with_interval("decode"),
-            "decode vs best": table["decode_vs_best"],
-            "first token s": table["first_token_s"].round(3),
-            "peak MiB": table["peak_mib"].round(),
-            "file MB": (table["file_bytes"] / 1e6).round(1),
-            "KL": table["kl"].round(3),
-            "throttled": table["throttled"],
-            "unbeaten": table["unbeaten"].map({True: "yes", False: "no"}),
-        }
-    )
-    return board.dropna(axis=1, how="all").reset_index(drop=True)

@@ -41,6 +41,12 @@ class Program:
         return self.artifact.facts["recipe"]
 
     @property
+    def variant(self) -> str:
+        """The recipe, and the quantization if that is not the usual one."""
+        quantization = self.artifact.facts.get("options", {}).get("quantization", "8da4w")
+        return self.recipe if quantization == "8da4w" else f"{self.recipe} {quantization}"
+
+    @property
     def origin(self) -> Json:
         return {name: self.artifact.facts[name] for name in ("model", "recipe", "backend")}
 

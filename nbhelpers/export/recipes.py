@@ -10,6 +10,7 @@ from nbhelpers.model.shape import Shape
 BACKENDS = ("vulkan", "xnnpack")
 MAX_CONTEXT_LENGTH = 16384
 MAX_SCORE_BYTES = 2**27  # the tuned graph holds all of a chunk's attention scores at once
+RESIDENT_FLOAT_BYTES = 6e9  # calibration converts a larger model to floats block by block
 TABLE, LINEARS, REST = "embedding table", "linear layers", "graph and the rest"
 
 
@@ -168,5 +169,5 @@ def estimate_export_bytes(shape: Shape, options: Options) -> int:
 
 def estimate_calibration_bytes(shape: Shape) -> int:
     """The checkpoint, its float copy while it writes the calibration text, and activations."""
-    resident = min(4 * shape.linear_weights, 6e9)
+    resident = min(4 * shape.linear_weights, RESIDENT_FLOAT_BYTES)
     return round(1.5e9 + 2 * shape.linear_weights + resident + 2e5 * shape.hidden_dim)

@@ -105,7 +105,9 @@ def _locate(workspace: Workspace, model: str, weights: bool) -> Model | source.C
     try:
         revision = source.hub_revision(model)
         for copy in copies:
-            if revision in (None, copy.artifact.record["inputs"].get("revision")):
+            made_from = copy.artifact.record["inputs"]
+            current = {"revision": revision, "tools": tool_versions("nbhelpers")}
+            if revision is None or current.items() <= made_from.items():
                 return copy
         checkpoint = source.download(model, revision, weights=False)
         checkpoint.shape()  # refuses another architecture before the large download

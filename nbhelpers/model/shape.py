@@ -66,7 +66,7 @@ class Shape:
     def upstream_params(self) -> dict[str, Any]:
         """The `params.json` of ExecuTorch's Llama."""
         params = {name: value for name, value in vars(self).items() if name != "rope_scaling"}
-        if self.rope_scaling:
+        if self.rope_scaling and self.rope_scaling["rope_type"] == "llama3":
             params |= {"use_scaled_rope": True, "rope_scale_factor": self.rope_scaling["factor"]}
         return params
 

@@ -96,14 +96,22 @@ def download(repo_id: str, revision: str | None, *, weights: bool) -> Checkpoint
     """Fetch the small files, and the weights if asked. With no revision, use the Hub's cache."""
 
     def fetch(*patterns: str) -> Path:
-        with _explained(repo_id):
-            folder = hub.snapshot_download(
-                repo_id,
-                revision=revision,
-                allow_patterns=list(patterns),
-                local_files_only=revision is None,
-                tqdm_class=Progress if weights else _Silent,
-            )
+        try:
+            with _explained(repo_id):
+                folder = hub.snapshot_download(
+                    repo_id,
+                    revision=revision,
+                    allow_patterns=list(patterns),
+                    local_files_only=revision is None,
+                    tqdm_class=Progress if weights else _Silent,
+                )
+        except CookbookError:
+            raise
+        except Exception as error:  # as above, there is no telling which
+            cause = getattr(error, "strerror", None) or type(error).__name__
+            raise CookbookError(
+                f"The download of {repo_id} stopped ({cause}). Run again: whole files are kept."
+            ) from None
         return Path(str(folder))
 
     if not weights:

@@ -1,6 +1,5 @@
 """Chat with any OpenAI-compatible endpoint, and measure it with the cookbook's metrics."""
 
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -18,6 +17,7 @@ from nbhelpers.errors import CookbookError
 from nbhelpers.run.check import check_answers
 from nbhelpers.run.generate import Deployment
 from nbhelpers.run.runlog import Metrics, with_rates
+from nbhelpers.serve.access import KEY_VARIABLE, api_key, is_loopback
 from nbhelpers.serve.cloud_ai import QPC
 from nbhelpers.target import HOST, Host
 from nbhelpers.workspace import Json
@@ -25,6 +25,14 @@ from nbhelpers.workspace import Json
 # Each request opens differently, so that a server cannot reuse an earlier prefill.
 QUESTION = "{number}. Write a long story about a lighthouse keeper and a storm."
 NO_KEY = "no-key"  # given none, the client would send OPENAI_API_KEY to a stranger's server
+PLAIN_HEADERS = (
+    "host",
+    "accept",
+    "accept-encoding",
+    "content-length",
+    "content-type",
+    "user-agent",
+)
 
 
 @dataclass(frozen=True)
@@ -38,23 +46,38 @@ class Reply:
 class Endpoint:
     base_url: str
     model: str = ""  # empty takes the first that the server lists
-    key_variable: str = "NBHELPERS_API_KEY"
+    key_variable: str = KEY_VARIABLE
     client: openai.OpenAI = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
-        local = urlsplit(self.base_url).hostname in ("127.0.0.1", "localhost", "::1")
+        local = is_loopback(urlsplit(self.base_url).hostname or "")
         self.client = openai.OpenAI(
             base_url=self.base_url,
-            api_key=os.environ.get(self.key_variable, "").strip() or NO_KEY,
+            api_key=api_key(self.key_variable) or NO_KEY,
             max_retries=0,  # a retry would be timed as a slow answer
-            http_client=openai.DefaultHttpxClient(trust_env=not local),
+            http_client=openai.DefaultHttpxClient(
+                trust_env=not local, event_hooks={"request": [self._only_our_key]}
+            ),
         )
-        if not self.model:
+        self.model = self.model or self._first_model()
+
+    def _only_our_key(self, request: Any) -> None:
+        """The client adds headers from `OPENAI_*` variables, which are meant for OpenAI alone."""
+        had_key = "authorization" in request.headers  # a redirect to another host drops it
+        for name in {*request.headers} - {*PLAIN_HEADERS}:
+            del request.headers[name]
+        if had_key:
+            request.headers["authorization"] = f"Bearer {self.client.api_key}"
+
+    def _first_model(self) -> str:
+        try:
             with self.explained():
-                listed = self.client.models.list().data
-            if not listed:
-                raise CookbookError("The server lists no models. Set served_model.")
-            self.model = listed[0].id
+                return self.client.models.list().data[0].id
+        except (AttributeError, IndexError, TypeError, ValueError):
+            raise CookbookError(
+                f"{self.base_url} lists no models. An OpenAI API's address usually ends in /v1; "
+                "if this one is right, set served_model."
+            ) from None
 
     @contextmanager
     def explained(self) -> Iterator[None]:

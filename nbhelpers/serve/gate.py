@@ -1,7 +1,6 @@
 """What stands before the wheel's server: the key, the limits, and noticing that a client left."""
 
 import asyncio
-import ipaddress
 import secrets
 from contextlib import suppress
 
@@ -10,17 +9,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from nbhelpers.serve.access import is_loopback
 from nbhelpers.serve.chat import bad_request, check_body
 
 MAX_BODY_BYTES = 1_000_000
 BODY_SECONDS = 30
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"
 
 
 class Gate:

@@ -1,6 +1,5 @@
 """`nbhelpers serve`: the wheel's OpenAI server, with our worker behind it and our gate in front."""
 
-import os
 import socket
 
 import uvicorn
@@ -13,16 +12,15 @@ from starlette.responses import JSONResponse
 
 from nbhelpers.errors import CookbookError
 from nbhelpers.run.generate import Deployment
+from nbhelpers.serve.access import KEY_VARIABLE, api_key, is_loopback
 from nbhelpers.serve.chat import Chat, Template, bad_request
-from nbhelpers.serve.gate import Gate, is_loopback
+from nbhelpers.serve.gate import Gate
 from nbhelpers.serve.workers import worker_for
-
-KEY_VARIABLE = "NBHELPERS_API_KEY"
 
 
 def listen(host: str, port: int) -> socket.socket:
     """Bind first, so that a wrong address or a taken port fails before the model loads."""
-    if not is_loopback(host) and not os.environ.get(KEY_VARIABLE):
+    if not is_loopback(host) and not api_key():
         raise CookbookError(
             f"Serving on {host} opens the model to the network. Set {KEY_VARIABLE} to a secret "
             "first, or leave --host at 127.0.0.1."
@@ -48,7 +46,7 @@ def serve(deployment: Deployment, listener: socket.socket, queue_limit: int) -> 
     app = build_app(Chat(runtime, Template(program), model, program.context_length), model)
     app.add_exception_handler(RequestValidationError, _in_openai_shape)
     app.add_exception_handler(HTTPException, _in_openai_shape)
-    gate = Gate(app, os.environ.get(KEY_VARIABLE, ""), queue_limit)
+    gate = Gate(app, api_key(), queue_limit)
     host, port = listener.getsockname()[:2]
     print(f"Serving {deployment.label} at http://{host}:{port}/v1", flush=True)
     try:

@@ -1,0 +1,17 @@
+"""The API key and what counts as this computer. The server and the client must agree on both."""
+
+import ipaddress
+import os
+
+KEY_VARIABLE = "NBHELPERS_API_KEY"
+
+
+def api_key(variable: str = KEY_VARIABLE) -> str:
+    return os.environ.get(variable, "").strip()
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
