@@ -20,7 +20,7 @@ WRAPPERS = (
 )
 ADVICE = {
     r"linear|Fully Connected.*Q": "Quantized linear layers lead, as they should. To go faster, "
-    "try the other back end, other cpu_threads, or a smaller model.",
+    "try the other back end, a smaller model, or on a CPU other cpu_threads.",
     r"sdpa|attention|Batch Matrix|Softmax": "Attention leads, and grows with the text so far. "
     "Shorten the prompt.",
     r"copy|clone|nchw|COPY": "Moving data leads. Look for operators that were not delegated, and "
