@@ -89,8 +89,9 @@ class _Block(nn.Module):
             cache.narrow(1, 0, mask.shape[1]).view(grouped) for cache in (self.keys, self.values)
         )
         weights = (torch.bmm(query, keys.permute(0, 2, 1)) + mask).softmax(-1)
-        mixed = torch.bmm(weights, values).view(self.shape.n_heads, -1, self.shape.head_dim)
-        return mixed.permute(1, 0, 2).contiguous()
+        # With a plain view, torch 2.13 cannot prove that the strides suit every length.
+        by_head = (self.shape.n_heads, -1, self.shape.head_dim)
+        return torch.view_copy(torch.bmm(weights, values), by_head).permute(1, 0, 2).contiguous()
 
     def _remember(self, heads: Tensor, axis: int, start: int) -> Tensor:
         """Put the keys and values in the cache, and return the queries."""
