@@ -8,7 +8,7 @@ import re
 import shutil
 import sys
 
-from nbhelpers import process
+from nbhelpers._core import process
 
 
 def run(*argv):

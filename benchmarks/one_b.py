@@ -12,7 +12,7 @@ from pathlib import Path
 
 import llama_models
 
-from nbhelpers import pipeline
+from nbhelpers.cli import pipeline
 from nbhelpers.model.shape import from_meta_params
 from nbhelpers.notes import Notes
 from nbhelpers.workspace import Workspace

@@ -15,7 +15,9 @@ from pathlib import Path
 import llama_cpp_peer
 import psutil
 
-from nbhelpers import export, pipeline, process, quality
+from nbhelpers import export, quality
+from nbhelpers._core import process
+from nbhelpers.cli import pipeline
 from nbhelpers.export.program import FILE_NAME
 from nbhelpers.model import source
 from nbhelpers.notes import Notes

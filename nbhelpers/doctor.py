@@ -8,10 +8,10 @@ from pathlib import Path
 import psutil
 from packaging.requirements import Requirement
 
+from nbhelpers._core.checklist import Check
+from nbhelpers._core.console import size_text
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.build import check_toolchain
-from nbhelpers.checks import Check
-from nbhelpers.console import size_text
-from nbhelpers.errors import CookbookError
 from nbhelpers.export import recipes
 from nbhelpers.model import Shape
 from nbhelpers.target import HOST, adb, connect

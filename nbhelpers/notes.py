@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from nbhelpers import target
-from nbhelpers.errors import CookbookError
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.export import Program
 from nbhelpers.model import Model
 from nbhelpers.run.generate import Deployment

@@ -12,9 +12,9 @@ from typing import Any
 
 import yaml
 
-from nbhelpers.errors import CookbookError, unknown_name
+from nbhelpers._core.errors import CookbookError, unknown_name
+from nbhelpers._core.textfile import read_text
 from nbhelpers.export.recipes import BACKENDS, MAX_CONTEXT_LENGTH, MODES, RECIPES
-from nbhelpers.textfile import read_text
 
 Kind = Callable[[str, Any], Any]
 MAX_FILE_BYTES = 10**6

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from nbhelpers import parameters
-from nbhelpers.errors import CookbookError
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.notes import Notes
 from nbhelpers.run.generate import Deployment
 from nbhelpers.workspace import Workspace

@@ -12,8 +12,8 @@ import pandas as pd
 from IPython.display import display
 
 from nbhelpers import model, profile
-from nbhelpers.console import size_text
-from nbhelpers.errors import CookbookError
+from nbhelpers._core.console import size_text
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.export import recipes
 from nbhelpers.model import Shape
 from nbhelpers.model.shape import KNOWN_SHAPES

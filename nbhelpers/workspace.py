@@ -14,9 +14,10 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from nbhelpers.console import shorten, size_text
-from nbhelpers.errors import CookbookError
-from nbhelpers.locks import locked
+from nbhelpers._core import worker
+from nbhelpers._core.console import shorten, size_text
+from nbhelpers._core.errors import CookbookError
+from nbhelpers._core.locks import locked
 
 FORMAT = 1
 RECORD = "record.json"
@@ -132,6 +133,10 @@ class Workspace:
     def new_log(self, label: str) -> Path:
         (self.root / "logs").mkdir(exist_ok=True)
         return self.root / "logs" / f"{unique_name()}-{safe_name(label)}.log"
+
+    def in_worker(self, label: str, job: worker.Job, **options: Any) -> Json:
+        """`worker.call`, with its log in this workspace."""
+        return worker.call(label, job, self.new_log(label), **options)
 
     def open(self, relative_folder: str) -> Artifact:
         """The artifact that a step's note points to."""

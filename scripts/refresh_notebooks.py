@@ -10,7 +10,7 @@ from pathlib import Path
 import nbformat
 import papermill
 
-from nbhelpers import pipeline, sweep
+from nbhelpers.cli import pipeline, sweep
 from nbhelpers.notes import MAIN_JOB, STEPS
 
 WORKSPACE = "workspace"
@@ -34,7 +34,7 @@ def main() -> None:
         pipeline.NOTEBOOKS / "solutions.ipynb",
         the_rest / "solutions.ipynb",
         progress_bar=False,
-        kernel_manager_class="nbhelpers.kernel.ThisPython",
+        kernel_manager_class="nbhelpers.cli.this_python.ThisPython",
     )
     for executed in (*main_job.glob("*.ipynb"), *the_rest.glob("*.ipynb")):
         keep_outputs(executed)

@@ -16,8 +16,8 @@ from android.sandbox import AdbServer, SandboxedPhone, build_runner
 from hypothesis import settings
 from support import ISOLATED, REAL_MODEL, TINY, nbhelpers
 
-from nbhelpers.errors import CookbookError
-from nbhelpers.locks import locked
+from nbhelpers._core.errors import CookbookError
+from nbhelpers._core.locks import locked
 from nbhelpers.model import source
 from nbhelpers.notes import Notes
 from nbhelpers.workspace import Workspace

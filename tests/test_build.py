@@ -12,10 +12,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT, need_program
 
-from nbhelpers import build, checks
+from nbhelpers import build
+from nbhelpers._core import checklist
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.build import binary, source, tools
 from nbhelpers.build.compile import first_error
-from nbhelpers.errors import CookbookError
 from nbhelpers.target import Host
 from nbhelpers.workspace import Workspace, tool_versions
 
@@ -115,7 +116,7 @@ def test_the_release_is_cloned_with_its_submodules_and_then_needs_no_tools(
     with pytest.raises(CookbookError, match=r"git could not fetch ExecuTorch: fatal: .*not found"):
         source.fetch(space, checkout.as_uri())
     subprocess.run([*GIT, "tag", f"v{source.release()}"], cwd=checkout, check=True)
-    checks.require(source.check_source(source.fetch(space, checkout.as_uri())))
+    checklist.require(source.check_source(source.fetch(space, checkout.as_uri())))
     built = build.build_runners(space, ANDROID, ndk=str(make_ndk(tmp_path / "ndk")))
     shutil.rmtree(space.root / "source")
     assert build.build_runners(space, ANDROID)["tracing"].folder == built["tracing"].folder

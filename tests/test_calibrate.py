@@ -4,12 +4,14 @@ import torch
 from support import ROOT
 
 from nbhelpers import export, quality
-from nbhelpers.calibrate import calibrate, gptq, rotate, sample
-from nbhelpers.errors import CookbookError
-from nbhelpers.export.quantized import Quantized, round_to_nearest
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.model import reference
 from nbhelpers.notes import Notes
-from nbhelpers.quality.measure import divergence
+from nbhelpers.quality.divergence import divergence
+from nbhelpers.quantize import gptq, rotate
+from nbhelpers.quantize import text as sample
+from nbhelpers.quantize.calibration import calibrate
+from nbhelpers.quantize.integers import Quantized, round_to_nearest
 from nbhelpers.workspace import Workspace
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from support import CAPTURES, REAL_MODEL, need
 
 from nbhelpers import cli, export, profile
-from nbhelpers.errors import CookbookError
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.model import prepare, source
 from nbhelpers.run import check, published, runlog
 from nbhelpers.workspace import Workspace

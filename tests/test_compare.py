@@ -13,8 +13,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import nbhelpers
 
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.compare import benchmark, results, statistics, tables
-from nbhelpers.errors import CookbookError
 from nbhelpers.notes import Notes
 from nbhelpers.workspace import Workspace
 

@@ -11,15 +11,17 @@ import torch
 from executorch.backends.vulkan.patterns.weight_packing_utils import pack_4bit_weight_tensor
 from safetensors.torch import load_file
 
-from nbhelpers import export, upstream
-from nbhelpers.errors import CookbookError
+from nbhelpers import export
+from nbhelpers._core import upstream
+from nbhelpers._core.errors import CookbookError
+from nbhelpers._core.upstream import use_threads
 from nbhelpers.export import contents, recipes
-from nbhelpers.export.quantized import Quantized
+from nbhelpers.export.artifacts import WEIGHTS_FILE
 from nbhelpers.model import prepare, reference
 from nbhelpers.model.shape import KNOWN_SHAPES
 from nbhelpers.notes import Notes
-from nbhelpers.run.engine import Engine
-from nbhelpers.upstream import use_threads
+from nbhelpers.quantize.integers import Quantized
+from nbhelpers.run.logits import Engine
 from nbhelpers.workspace import Workspace
 
 SMALL, ONE_B = (
@@ -119,7 +121,7 @@ def test_both_cpu_graphs_match_pytorch_however_the_heads_are_grouped(tmp_path, h
     model = prepare(space, str(tmp_path / "model"))
     options = export.plan(model.shape, "lean", context_length=256)
     weights = export.quantize(space, model, options)
-    stored, tokens = load_file(weights.folder / export.WEIGHTS_FILE), torch.arange(100, 200)
+    stored, tokens = load_file(weights.folder / WEIGHTS_FILE), torch.arange(100, 200)
     floats = {
         name: Quantized.load(stored, name.removesuffix(".weight")).dequantize()
         if len(size) == 2
@@ -157,9 +159,7 @@ def test_our_vulkan_file_is_the_plain_exporters_graph_with_the_same_constants(le
 def test_both_files_hold_the_calibrated_integers_and_scales_unchanged(notes):
     vulkan, xnnpack = notes.programs()
     assert vulkan.artifact.facts["weights"] == xnnpack.artifact.facts["weights"]
-    stored = load_file(
-        notes.workspace.root / vulkan.artifact.facts["weights"] / export.WEIGHTS_FILE
-    )
+    stored = load_file(notes.workspace.root / vulkan.artifact.facts["weights"] / WEIGHTS_FILE)
     gpu, cpu = (
         {bytes(data) for data in upstream.read_pte(p.path).named_data.values()}
         for p in (vulkan, xnnpack)

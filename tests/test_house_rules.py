@@ -1,4 +1,4 @@
-"""The layering of the package, and the style of the committed notebooks."""
+"""The package's folders, and the style of the committed notebooks."""
 
 import ast
 import re
@@ -8,27 +8,21 @@ import nbformat
 import pytest
 from support import ROOT
 
-from nbhelpers import pipeline
+from nbhelpers.cli import pipeline
 from nbhelpers.notes import STEPS
 
 
-def test_imports_point_one_way():
-    rows = re.findall(
-        r"^\| (?:Entry points|Steps|Foundations) \|(.*)",
-        (ROOT / "docs/architecture.md").read_text(),
-        re.M,
-    )
-    depth = {name: level for level, row in enumerate(rows) for name in re.findall(r"`(\w+)`", row)}
-    for path in (ROOT / "nbhelpers").rglob("*.py"):
-        own = path.relative_to(ROOT / "nbhelpers").parts[0].removesuffix(".py")
-        for node in ast.walk(ast.parse(path.read_text())):
-            if (
-                isinstance(node, ast.ImportFrom)
-                and node.module.startswith("nbhelpers")
-                and not own.startswith("__")
-            ):
-                imported = node.module.split(".")[1:2] or [alias.name for alias in node.names]
-                assert all(depth[name] >= depth[own] for name in imported), (path, imported)
+def test_an_init_file_only_names_what_its_folder_offers():
+    for path in (ROOT / "nbhelpers").rglob("__init__.py"):
+        for node in ast.parse(path.read_text()).body[1:]:
+            assert isinstance(node, ast.ImportFrom) or ast.unparse(node).startswith("__all__"), path
+
+
+def test_no_offered_name_is_also_a_modules_name():
+    for path in (ROOT / "nbhelpers").rglob("__init__.py"):
+        imports = [n for n in ast.parse(path.read_text()).body if isinstance(n, ast.ImportFrom)]
+        offered = {alias.name for node in imports for alias in node.names}
+        assert not offered & {each.stem for each in path.parent.iterdir()}, path
 
 
 @pytest.mark.parametrize("step", STEPS)

@@ -10,7 +10,9 @@ import tiny
 from playwright.sync_api import expect, sync_playwright
 from support import need_program, wait_until
 
-from nbhelpers import pipeline, process, profile
+from nbhelpers import profile
+from nbhelpers._core import process
+from nbhelpers.cli import pipeline
 from nbhelpers.notes import Notes
 from nbhelpers.serve.launch import free_port
 from nbhelpers.workspace import Workspace

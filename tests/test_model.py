@@ -18,7 +18,7 @@ from llama_models.llama3.tokenizer import Tokenizer as MetaTokenizer
 from pytorch_tokenizers import CppHFTokenizer
 from support import nbhelpers
 
-from nbhelpers.errors import CookbookError
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.model import import_tokenizer, look_up, prepare, reference, shape, spelling
 from nbhelpers.workspace import Workspace, file_sha256
 

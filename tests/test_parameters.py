@@ -7,8 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import ROOT
 
-from nbhelpers import parameters, pipeline
-from nbhelpers.errors import CookbookError
+from nbhelpers import parameters
+from nbhelpers._core.errors import CookbookError
+from nbhelpers.cli import pipeline
 from nbhelpers.notes import STEPS
 
 FILE = "target: 0123456\nprompt_lengths: 4,32\nhost_vulkan: no\nrecipe: lean\nprompt: 'no: é'\n"

@@ -16,7 +16,7 @@ from safetensors.numpy import load_file
 from support import NBHELPERS, last_executed, nbhelpers, outputs_of, wait_until
 
 from nbhelpers import build, profile
-from nbhelpers.errors import CookbookError
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.run.generate import Deployment
 from nbhelpers.run.runner import Runner
 from nbhelpers.target import Upload, adb, android, connect

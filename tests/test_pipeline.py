@@ -24,8 +24,9 @@ from support import (
     wait_until,
 )
 
-from nbhelpers import pack, pipeline, profile
-from nbhelpers.errors import CookbookError
+from nbhelpers import profile
+from nbhelpers._core.errors import CookbookError
+from nbhelpers.cli import pack, pipeline
 from nbhelpers.notes import MAIN_JOB, Notes, notebook_name
 from nbhelpers.run import runlog
 from nbhelpers.workspace import Workspace

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import CAPTURES
 
-from nbhelpers import process
-from nbhelpers.errors import CookbookError
+from nbhelpers._core import process
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.notes import Notes
 from nbhelpers.run import check, gpu, runlog
 from nbhelpers.run.stream import TextStream
@@ -136,9 +136,8 @@ def test_a_real_memory_map_shows_the_loader_and_a_software_driver():
 
 
 def test_the_package_and_its_help_do_not_import_torch():
-    script = (
-        "import sys, nbhelpers.cli, nbhelpers.pipeline; nbhelpers.cli.build_parser().format_help()"
-    )
+    script = "import sys, nbhelpers.cli, nbhelpers.cli.pipeline\n"
+        "nbhelpers.cli.commands.build_parser().format_help()"
     subprocess.run(
         [sys.executable, "-c", f"{script}; assert 'torch' not in sys.modules"], check=True
     )

@@ -24,9 +24,10 @@ from support import (
     wait_until,
 )
 
-from nbhelpers import build, process
+from nbhelpers import build
+from nbhelpers._core import process
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.compare import results
-from nbhelpers.errors import CookbookError
 from nbhelpers.notes import Notes
 from nbhelpers.serve import client, launch
 from nbhelpers.target import connect

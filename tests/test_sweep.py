@@ -10,10 +10,11 @@ from android.sandbox import SandboxedPhone
 from distributed import Client
 from support import NBHELPERS, descendant, is_gone, nbhelpers, wait_until
 
-from nbhelpers import process, sweep
+from nbhelpers._core import process
+from nbhelpers._core.errors import CookbookError
+from nbhelpers.cli import sweep
+from nbhelpers.cli.grid import read_grid
 from nbhelpers.compare import results
-from nbhelpers.errors import CookbookError
-from nbhelpers.grid import read_grid
 from nbhelpers.serve.launch import free_port
 from nbhelpers.workspace import Workspace
 

@@ -6,13 +6,14 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import psutil
 import pytest
 from support import descendant, is_gone, wait_until
 
-from nbhelpers import console, process, worker
-from nbhelpers.errors import CookbookError
+from nbhelpers._core import console, process
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.workspace import Workspace
 
 
@@ -104,11 +105,8 @@ def test_children_end_when_we_are_killed():
     ids=["allocation fails", "the kernel kills it"],
 )
 def test_a_worker_that_runs_out_of_memory_says_so(tmp_path, body):
-    (tmp_path / "greedy.py").write_text(f"def work():\n    {body}\n")
     with pytest.raises(CookbookError, match=r"(?s)out of memory.*Log: .*\.log"):
-        worker.call(
-            Workspace(tmp_path), "Export", "greedy:work", {}, env={"PYTHONPATH": str(tmp_path)}
-        )
+        Workspace(tmp_path).in_worker("Export", partial(exec, body, {}))
 
 
 def test_only_whole_leading_folders_are_shortened(tmp_path, monkeypatch):

@@ -8,9 +8,9 @@ from typing import Any
 from elftools.common.exceptions import ELFError
 from elftools.elf.elffile import ELFFile
 
-from nbhelpers.checks import Check
-from nbhelpers.console import shorten
-from nbhelpers.errors import CookbookError
+from nbhelpers._core.checklist import Check
+from nbhelpers._core.console import shorten
+from nbhelpers._core.errors import CookbookError
 
 ANDROID_LOADER = "/system/bin/linker64"
 PAGE_BYTES = 16384

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import psutil
 
-from nbhelpers import process
-from nbhelpers.console import Progress, shorten
-from nbhelpers.errors import CookbookError
+from nbhelpers._core import process
+from nbhelpers._core.console import Progress, shorten
+from nbhelpers._core.errors import CookbookError
 
 BYTES_PER_JOB = 2e9
 _ERROR = re.compile(

@@ -4,10 +4,10 @@ import re
 import shutil
 from pathlib import Path
 
-from nbhelpers import process
-from nbhelpers.checks import Check
-from nbhelpers.console import Progress, shorten
-from nbhelpers.errors import CookbookError
+from nbhelpers._core import process
+from nbhelpers._core.checklist import Check
+from nbhelpers._core.console import Progress, shorten
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.workspace import Workspace, digest, require_disk, tool_versions
 
 REPOSITORY = "https://github.com/pytorch/executorch.git"

@@ -6,9 +6,9 @@ import shutil
 import tempfile
 from pathlib import Path
 
-from nbhelpers import process
-from nbhelpers.checks import Check
-from nbhelpers.console import shorten
+from nbhelpers._core import process
+from nbhelpers._core.checklist import Check
+from nbhelpers._core.console import shorten
 
 FROM_CONDA = "`make` installs it from environment.yml when conda, mamba or micromamba is present."
 OLDEST_CMAKE, OLDEST_NDK = (3, 26), 27

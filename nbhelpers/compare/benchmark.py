@@ -8,9 +8,9 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from nbhelpers import export, quality
+from nbhelpers._core.console import Progress
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.compare import results
-from nbhelpers.console import Progress
-from nbhelpers.errors import CookbookError
 from nbhelpers.export.recipes import LINEARS
 from nbhelpers.run.check import check_answers, exact_prompt
 from nbhelpers.run.generate import Deployment

@@ -13,10 +13,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from nbhelpers.console import shorten
-from nbhelpers.errors import CookbookError
-from nbhelpers.locks import locked
-from nbhelpers.textfile import read_text
+from nbhelpers._core.console import shorten
+from nbhelpers._core.errors import CookbookError
+from nbhelpers._core.locks import locked
+from nbhelpers._core.textfile import read_text
 from nbhelpers.workspace import Json, Workspace
 
 FORMAT = 1

@@ -3,8 +3,8 @@
 import numpy as np
 import pandas as pd
 
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.compare.statistics import CONFIGURATION, RATES, WORKLOAD
-from nbhelpers.errors import CookbookError
 
 
 def by_phase(table: pd.DataFrame) -> pd.DataFrame:

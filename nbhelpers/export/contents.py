@@ -9,9 +9,9 @@ from executorch.backends.vulkan.serialization.vulkan_graph_serialize import (
     flatbuffer_to_vk_graph,
 )
 
-from nbhelpers import upstream
-from nbhelpers.console import shorten
-from nbhelpers.errors import CookbookError
+from nbhelpers._core import upstream
+from nbhelpers._core.console import shorten
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.export.recipes import LINEARS, REST, TABLE
 from nbhelpers.workspace import Json
 

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nbhelpers.export.layers import QuantizedLinear
-from nbhelpers.export.quantized import Quantized
 from nbhelpers.model.shape import Shape
+from nbhelpers.quantize.integers import Quantized
 
 
 class CpuLlama(nn.Module):

@@ -1,11 +1,11 @@
 """Take in a `.pte` that was exported elsewhere, refusing those known to go silently wrong."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 
-from nbhelpers import worker
-from nbhelpers.console import shorten
-from nbhelpers.errors import CookbookError
+from nbhelpers._core.console import shorten
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.export import recipes
 from nbhelpers.export.program import FILE_NAME, Program
 from nbhelpers.model import import_tokenizer
@@ -27,8 +27,7 @@ def adopt(workspace: Workspace, pte: str, tokenizer_file: str) -> Program:
     }
 
     def build(folder: Path) -> Json:
-        function = "nbhelpers.export.contents:read_contents"
-        contents = worker.call(workspace, "Reading", function, {"path": path.resolve()})["contents"]
+        contents = workspace.in_worker("Reading", partial(_read, path.resolve()))["contents"]
         _check_foreign(
             shorten(path), contents, tokenizer.backend.get_vocab_size(), tokenizer.eos_ids
         )
@@ -39,6 +38,12 @@ def adopt(workspace: Workspace, pte: str, tokenizer_file: str) -> Program:
 
     inputs = {**facts, "file": file_sha256(path), "tools": tool_versions("nbhelpers")}
     return Program(workspace.make("programs", path.stem, inputs, build), tokenizer)
+
+
+def _read(path: Path) -> Json:
+    from nbhelpers.export.contents import read_contents
+
+    return read_contents(str(path))
 
 
 def _check_foreign(name: str, contents: Json, tokens: int, eos_ids: list[int]) -> None:

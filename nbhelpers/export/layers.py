@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.fx.passes.infra.pass_base import PassBase, PassResult
 
-from nbhelpers import upstream
-from nbhelpers.export.quantized import Quantized
+from nbhelpers._core import upstream
+from nbhelpers.quantize.integers import Quantized
 
 EDGE = upstream.edge_operators()
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from nbhelpers.errors import CookbookError
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.model import Tokenizer
 from nbhelpers.workspace import Artifact, Json, Workspace
 

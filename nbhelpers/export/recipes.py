@@ -4,13 +4,12 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from nbhelpers.errors import CookbookError, unknown_name
-from nbhelpers.model.shape import Shape
+from nbhelpers._core.errors import CookbookError, unknown_name
+from nbhelpers.model.shape import RESIDENT_FLOAT_BYTES, Shape
 
 BACKENDS = ("vulkan", "xnnpack")
 MAX_CONTEXT_LENGTH = 16384
 MAX_SCORE_BYTES = 2**27  # the tuned graph holds all of a chunk's attention scores at once
-RESIDENT_FLOAT_BYTES = 6e9  # calibration converts a larger model to floats block by block
 TABLE, LINEARS, REST = "embedding table", "linear layers", "graph and the rest"
 
 

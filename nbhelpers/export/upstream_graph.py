@@ -12,9 +12,9 @@ from executorch.examples.models.llama.source_transformation.sdpa import replace_
 from torch import Tensor, nn
 
 from nbhelpers.export.layers import QuantizedEmbedding, QuantizedLinear
-from nbhelpers.export.quantized import Quantized
 from nbhelpers.model.reference import rotary_angles
 from nbhelpers.model.shape import Shape
+from nbhelpers.quantize.integers import Quantized
 
 
 def upstream_llama(

@@ -7,11 +7,11 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 
-from nbhelpers.console import shorten
-from nbhelpers.errors import CookbookError
+from nbhelpers._core.console import shorten
+from nbhelpers._core.errors import CookbookError
+from nbhelpers._core.textfile import read_json_object
 from nbhelpers.model.shape import Shape
 from nbhelpers.model.source import Checkpoint
-from nbhelpers.textfile import read_json_object
 
 Weights = dict[str, torch.Tensor]
 

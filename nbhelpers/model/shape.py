@@ -1,11 +1,13 @@
 """A Llama model's dimensions, read from Meta's `params.json` or a Hugging Face `config.json`."""
 
+import itertools
 import math
 from dataclasses import dataclass
 from typing import Any
 
-from nbhelpers.errors import CookbookError
+from nbhelpers._core.errors import CookbookError
 
+RESIDENT_FLOAT_BYTES = 6e9  # calibration converts a larger model to floats block by block
 # Meta's params.json says that RoPE is scaled but not by how much. The width tells the release.
 META_ROPE_FACTOR_BY_WIDTH = {2048: 32, 3072: 32, 4096: 8, 8192: 8}
 
@@ -22,6 +24,10 @@ class Shape:
     norm_eps: float
     rope_theta: float
     rope_scaling: dict[str, Any] | None = None  # in Hugging Face's terms
+    qkv_bias: bool = False  # Qwen2
+    qk_norm: bool = False  # Qwen3: RMSNorm on each head's queries and keys, before RoPE
+    no_rope_interval: int = 0  # SmolLM3: every nth block has no RoPE
+    tied: bool = False  # the output layer is the embedding table
 
     @property
     def block_linears(self) -> dict[str, tuple[int, int]]:
@@ -48,7 +54,13 @@ class Shape:
         block = {**self.block_linears, "attention_norm": norm, "ffn_norm": norm}
         layers = {f"layers.{i}.{k}": v for i in range(self.n_layers) for k, v in block.items()}
         named = {"tok_embeddings": table, **layers, "norm": norm, "output": table}
-        return {f"{name}.weight": sizes for name, sizes in named.items()}
+        tensors = {f"{name}.weight": sizes for name, sizes in named.items()}
+        for prefix in (f"layers.{i}.attention." for i in range(self.n_layers)):
+            for name in ("wq", "wk", "wv") if self.qkv_bias else ():
+                tensors[f"{prefix}{name}.bias"] = tensors[f"{prefix}{name}.weight"][:1]
+            for name in ("q_norm_fn", "k_norm_fn") if self.qk_norm else ():
+                tensors[f"{prefix}{name}.weight"] = (self.head_dim,)
+        return tensors
 
     @property
     def embedding_weights(self) -> int:
@@ -65,7 +77,9 @@ class Shape:
 
     def upstream_params(self) -> dict[str, Any]:
         """The `params.json` of ExecuTorch's Llama."""
-        params = {name: value for name, value in vars(self).items() if name != "rope_scaling"}
+        params = dict(
+            itertools.takewhile(lambda item: item[0] != "rope_scaling", vars(self).items())
+        )
         if self.rope_scaling and self.rope_scaling["rope_type"] == "llama3":
             params |= {"use_scaled_rope": True, "rope_scale_factor": self.rope_scaling["factor"]}
         return params

@@ -9,10 +9,10 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
 
-from nbhelpers.console import Progress, shorten
-from nbhelpers.errors import CookbookError
+from nbhelpers._core.console import Progress, shorten
+from nbhelpers._core.errors import CookbookError
+from nbhelpers._core.textfile import read_json_object
 from nbhelpers.model.shape import Shape, from_hf_config, from_meta_params
-from nbhelpers.textfile import read_json_object
 
 META_WEIGHTS = "consolidated.00.pth"
 HF_TOKENIZER_FILES = (

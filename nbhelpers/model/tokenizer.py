@@ -14,7 +14,7 @@ from typing import Any
 import jinja2
 import tokenizers
 
-from nbhelpers.errors import CookbookError
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.workspace import Artifact
 
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

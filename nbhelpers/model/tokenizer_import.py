@@ -10,13 +10,13 @@ from typing import Any
 
 import tokenizers
 
-from nbhelpers import process
-from nbhelpers.console import shorten
-from nbhelpers.errors import CookbookError
+from nbhelpers._core import process
+from nbhelpers._core.console import shorten
+from nbhelpers._core.errors import CookbookError
+from nbhelpers._core.textfile import read_json_object, read_text
 from nbhelpers.model import spelling
 from nbhelpers.model.source import HF_TOKENIZER_FILES
 from nbhelpers.model.tokenizer import Tokenizer
-from nbhelpers.textfile import read_json_object, read_text
 from nbhelpers.workspace import Json, Workspace, file_sha256, tool_versions
 
 LLAMA3_SPLIT_PATTERN = (

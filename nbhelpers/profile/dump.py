@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from nbhelpers.console import shorten, size_text
-from nbhelpers.errors import CookbookError
+from nbhelpers._core.console import shorten, size_text
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.run.generate import Deployment
 from nbhelpers.workspace import Json, Workspace, file_sha256, unique_name
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import pandas as pd
 
-from nbhelpers.errors import CookbookError
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.profile.dump import Dump
 from nbhelpers.workspace import Json, Workspace
 

@@ -6,10 +6,10 @@ nats less likely it was than the control's first choice, given the text so far.
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
+from functools import partial
 from statistics import fmean
 
-from nbhelpers import worker
-from nbhelpers.errors import CookbookError
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.export import Program, control_for
 from nbhelpers.model import Tokenizer
 from nbhelpers.run.generate import Generation
@@ -50,16 +50,15 @@ def check_answers(
     control = control_for(workspace, program)
     if control is None:
         return [Verdict("unchecked") for _ in answers]
-    arguments = {
-        "workspace": workspace.root,
-        "control": workspace.relative(control.artifact.folder),
-        "cases": [{"prompt": prompt, "output": output.hex()} for prompt, output in answers],
-        "limit": MEAN_REGRET,
-        "threads": threads,
-    }
-    function = "nbhelpers.run.judge:judge"
-    result = worker.call(workspace, "Checking on the CPU", function, arguments, quiet=quiet)
+    job = partial(_regrets, control, answers, threads)
+    result = workspace.in_worker("Checking on the CPU", job, quiet=quiet)
     return [Verdict.of(regrets) for regrets in result["regrets"]]
+
+
+def _regrets(control: Program, answers: Sequence[tuple[str, bytes]], threads: int) -> Json:
+    from nbhelpers.run.regret import judge
+
+    return judge(control, answers, MEAN_REGRET, threads)
 
 
 def marked(runs: dict[str, Generation], verdicts: list[Verdict], consistent: bool) -> list[Json]:

@@ -5,8 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 
-from nbhelpers.console import shorten
-from nbhelpers.errors import CookbookError
+from nbhelpers._core.console import shorten
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.export import Program
 from nbhelpers.run import gpu, runlog
 from nbhelpers.run.runner import Runner

@@ -14,10 +14,10 @@ from pathlib import Path
 import tokenizers
 from tokenizers.decoders import DecodeStream
 
-from nbhelpers import upstream
-from nbhelpers.run.engine import Engine
-from nbhelpers.upstream import use_threads
-from nbhelpers.worker import peak_rss_mib
+from nbhelpers._core import upstream
+from nbhelpers._core.upstream import use_threads
+from nbhelpers._core.worker import peak_rss_mib
+from nbhelpers.run.logits import Engine
 
 
 def parse_flags(argv: list[str]) -> argparse.Namespace:

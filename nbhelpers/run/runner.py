@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from nbhelpers import process
-from nbhelpers.errors import CookbookError
+from nbhelpers._core import process
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.export import Program
 from nbhelpers.target import HOST, Target, Upload
 from nbhelpers.workspace import Artifact, Json, Workspace, tool_versions

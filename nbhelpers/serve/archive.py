@@ -9,8 +9,8 @@ from pathlib import Path, PurePosixPath
 import httpx
 from tqdm.utils import CallbackIOWrapper
 
-from nbhelpers.console import Progress, shorten
-from nbhelpers.errors import CookbookError
+from nbhelpers._core.console import Progress, shorten
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.workspace import Artifact, Workspace, digest, require_disk
 
 ATTEMPTS_WITHOUT_PROGRESS = 3

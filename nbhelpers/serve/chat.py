@@ -7,7 +7,7 @@ from executorch.examples.llm_server.python.errors import APIError
 from executorch.examples.llm_server.python.protocol import ChatCompletionRequest
 from executorch.examples.llm_server.python.serving_chat import ServingChat
 
-from nbhelpers.errors import CookbookError
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.export import Program
 
 HONOURED = {

@@ -11,9 +11,9 @@ from urllib.parse import urlsplit
 
 import openai
 
+from nbhelpers._core.console import Progress
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.compare import benchmark, results
-from nbhelpers.console import Progress
-from nbhelpers.errors import CookbookError
 from nbhelpers.run.check import check_answers
 from nbhelpers.run.generate import Deployment
 from nbhelpers.run.runlog import Metrics, with_rates

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from nbhelpers import process
-from nbhelpers.checks import Check
-from nbhelpers.console import shorten
-from nbhelpers.errors import CookbookError, unknown_name
+from nbhelpers._core import process
+from nbhelpers._core.checklist import Check
+from nbhelpers._core.console import shorten
+from nbhelpers._core.errors import CookbookError, unknown_name
 from nbhelpers.serve import archive
 from nbhelpers.serve.launch import LOOPBACK, Server
 from nbhelpers.workspace import Json, Workspace

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import httpx
 
-from nbhelpers import process
-from nbhelpers.console import Progress, shorten, show_command
-from nbhelpers.errors import CookbookError
+from nbhelpers._core import process
+from nbhelpers._core.console import Progress, shorten, show_command
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.run.generate import Deployment
 
 LOOPBACK = "127.0.0.1"

@@ -6,8 +6,8 @@ It reads a request, then writes one token id for each `more`, until `end` or unt
 import json
 import sys
 
-from nbhelpers.run.engine import Engine
-from nbhelpers.upstream import use_threads
+from nbhelpers._core.upstream import use_threads
+from nbhelpers.run.logits import Engine
 
 
 def main(path: str, threads: str) -> None:

@@ -10,7 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
-from nbhelpers.errors import CookbookError
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.run.generate import Deployment
 from nbhelpers.serve.access import KEY_VARIABLE, api_key, is_loopback
 from nbhelpers.serve.chat import Chat, Template, bad_request

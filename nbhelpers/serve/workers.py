@@ -10,9 +10,9 @@ from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
-from nbhelpers import process
-from nbhelpers.console import shorten
-from nbhelpers.errors import CookbookError
+from nbhelpers._core import process
+from nbhelpers._core.console import shorten
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.run.generate import Deployment
 
 

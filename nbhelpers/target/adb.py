@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 import adbutils
 
-from nbhelpers.errors import CookbookError, unknown_name
+from nbhelpers._core.errors import CookbookError, unknown_name
 
 ONLY_PHONE = "phone"
 STALL_SECONDS = 120

@@ -13,9 +13,9 @@ from typing import Protocol
 
 import psutil
 
-from nbhelpers import process
-from nbhelpers.locks import machine_lock
-from nbhelpers.process import Completed
+from nbhelpers._core import process
+from nbhelpers._core.locks import machine_lock
+from nbhelpers._core.process import Completed
 from nbhelpers.workspace import Json
 
 HOST = "host"

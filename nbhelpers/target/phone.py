@@ -15,10 +15,10 @@ from typing import BinaryIO
 import adbutils
 from tqdm.utils import CallbackIOWrapper
 
-from nbhelpers.console import Progress, show_command, size_text
-from nbhelpers.errors import CookbookError
-from nbhelpers.locks import machine_lock
-from nbhelpers.process import POLL_SECONDS, Completed
+from nbhelpers._core.console import Progress, show_command, size_text
+from nbhelpers._core.errors import CookbookError
+from nbhelpers._core.locks import machine_lock
+from nbhelpers._core.process import POLL_SECONDS, Completed
 from nbhelpers.target import adb, android
 from nbhelpers.target.base import Conditions, OnPoll, Upload
 from nbhelpers.workspace import Json, digest, safe_name

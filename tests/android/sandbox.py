@@ -13,7 +13,7 @@ from pathlib import Path
 import adbutils
 from support import ISOLATED, ROOT, TEST_PROGRAMS, need, need_program, wait_until
 
-from nbhelpers import process
+from nbhelpers._core import process
 from nbhelpers.serve.launch import free_port
 
 HERE = Path(__file__).parent

@@ -12,15 +12,15 @@ from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEv
 from executorch.extension.llm.export.export_passes import RemoveRedundantTransposes
 from safetensors.torch import load_file
 
-from nbhelpers import upstream
-from nbhelpers.errors import CookbookError
+from nbhelpers._core import upstream
+from nbhelpers._core.errors import CookbookError
+from nbhelpers._core.worker import advance
 from nbhelpers.export.contents import read_contents
 from nbhelpers.export.cpu_graph import CpuLlama
 from nbhelpers.export.layers import SpellOutQuantizedLinears
 from nbhelpers.export.recipes import Options
 from nbhelpers.export.upstream_graph import upstream_llama
 from nbhelpers.model.shape import Shape
-from nbhelpers.worker import advance
 from nbhelpers.workspace import Json
 
 

@@ -11,33 +11,28 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from nbhelpers.calibrate.fit import Fit
-from nbhelpers.calibrate.gptq import representable, round_with_search
-from nbhelpers.calibrate.rotate import READERS, random_rotation, rotate_block
-from nbhelpers.calibrate.sample import rows_from_text, sample_rows
-from nbhelpers.export.quantized import Quantized
+from nbhelpers._core.worker import advance
 from nbhelpers.model import Model, Shape, reference
 from nbhelpers.model.convert import read_weights
 from nbhelpers.model.reference import Block
-from nbhelpers.worker import advance
-from nbhelpers.workspace import Workspace
+from nbhelpers.quantize.fit import Fit
+from nbhelpers.quantize.gptq import representable, round_with_search
+from nbhelpers.quantize.integers import Quantized
+from nbhelpers.quantize.rotate import READERS, random_rotation, rotate_block
+from nbhelpers.quantize.text import rows_from_text, sample_rows
 
 ROWS, ROW_TOKENS = 48, 256
 DOWN_BALANCE = 0.25  # the down projection's inputs are not rotated, so they keep their outliers
 
 
 def calibrate_checkpoint(
-    workspace: str,
-    model: str,
+    llama: Model,
     text: str | None,
-    bits: int,
     group_size: int,
     embedding_group_size: int,
     path: str,
 ) -> None:
-    assert bits == 4
     torch.set_grad_enabled(False)
-    llama = Model.open(Workspace(workspace), model)
     shape, weights = llama.shape, read_weights(llama.weights_path)
     if text is None:
         tokens = sample_rows(shape, weights, llama.tokenizer, ROWS, ROW_TOKENS)

@@ -5,8 +5,9 @@ import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from nbhelpers import model, parameters, pipeline
-from nbhelpers.errors import CookbookError
+from nbhelpers import model, parameters
+from nbhelpers._core.errors import CookbookError
+from nbhelpers.cli import pipeline
 from nbhelpers.export import recipes
 from nbhelpers.target import HOST
 from nbhelpers.workspace import Json, Workspace, digest

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 from torch import Tensor
 
-from nbhelpers import upstream
+from nbhelpers._core import upstream
 
 torch.set_num_threads(1)  # torch's idle threads would spin on the cores that XNNPACK needs
 

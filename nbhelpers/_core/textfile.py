@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from nbhelpers.console import shorten, size_text
-from nbhelpers.errors import CookbookError
+from nbhelpers._core.console import shorten, size_text
+from nbhelpers._core.errors import CookbookError
 
 
 def read_text(path: str | Path, *, limit_bytes: int = 10**7, errors: str = "strict") -> str:

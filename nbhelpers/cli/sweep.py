@@ -9,16 +9,17 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from nbhelpers import pipeline, worker
+from nbhelpers._core.errors import CookbookError
+from nbhelpers._core.locks import machine_lock
+from nbhelpers.cli import pipeline
+from nbhelpers.cli.grid import Cell, check_grid, read_grid
 from nbhelpers.compare import results
-from nbhelpers.errors import CookbookError
-from nbhelpers.grid import Cell, check_grid, read_grid
-from nbhelpers.locks import machine_lock
 from nbhelpers.notes import Notes
 from nbhelpers.target import HOST, adb
 from nbhelpers.workspace import Json, Workspace, digest, read_json, write_json
@@ -99,8 +100,8 @@ def _task(root: str, cwd: str, job: Json) -> None:
     """What an executor runs. Running it twice does no harm, so a scheduler may retry it."""
     if not (Path(root).is_dir() and Path(cwd).is_dir()):
         raise CookbookError(f"This worker cannot see {root} and {cwd}. Share them at those paths.")
-    arguments, function = {"root": root, "cwd": cwd, **job}, "nbhelpers.sweep:run_notebooks"
-    worker.call(Workspace(root), "The cell", function, arguments, cancel=_stopping, quiet=True)
+    cell = partial(run_notebooks, root, cwd, **job)
+    Workspace(root).in_worker("The cell", cell, cancel=_stopping, quiet=True)
 
 
 def run_notebooks(

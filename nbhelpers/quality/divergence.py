@@ -12,10 +12,10 @@ import psutil
 import torch
 from torch import Tensor
 
-from nbhelpers.export.quantized import Quantized
+from nbhelpers._core.worker import advance
 from nbhelpers.model import Shape, reference
 from nbhelpers.model.convert import read_weights
-from nbhelpers.worker import advance
+from nbhelpers.quantize.integers import Quantized
 from nbhelpers.workspace import Json
 
 TOKENS_AT_ONCE = 64
@@ -36,7 +36,7 @@ def divergence(float_logits: Tensor, logits: Tensor) -> Tensor:
 
 def score(shape: Json, checkpoint: str, passages: list[list[int]], program: str) -> Json:
     """For each scored token: `kl`, whether the top token `agrees`, `loss` and `float_loss`."""
-    from nbhelpers.run.engine import Engine
+    from nbhelpers.run.logits import Engine
 
     weights, engine = read_weights(Path(checkpoint)), Engine(program)
     output = weights["output.weight"].float()

@@ -7,7 +7,7 @@ stored order. Searching for the scales and rounding the busiest inputs first are
 import torch
 from torch import Tensor
 
-from nbhelpers.export.quantized import Quantized
+from nbhelpers.quantize.integers import Quantized
 
 LOWEST, HIGHEST = -8, 7
 CLIPPINGS = (1.04, 1.0, 0.96, 0.92, 0.88, 0.84, 0.8, 0.74, 0.68)

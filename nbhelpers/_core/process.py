@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from nbhelpers.console import shorten, show_command
-from nbhelpers.errors import CookbookError
+from nbhelpers._core.console import shorten, show_command
+from nbhelpers._core.errors import CookbookError
 
 Argv = Sequence[str | Path]
 POLL_SECONDS = 0.2

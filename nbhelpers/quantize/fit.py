@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from nbhelpers.calibrate.gptq import Rounder
-from nbhelpers.export.quantized import Quantized
+from nbhelpers.quantize.gptq import Rounder
+from nbhelpers.quantize.integers import Quantized
 
 # Both are shares of the Hessian's diagonal. They are far above GPTQ's usual 0.01, because the
 # calibration text is short and unlike users', and a closer fit to it does worse on theirs.

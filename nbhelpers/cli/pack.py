@@ -6,8 +6,8 @@ import zipfile
 import zlib
 from pathlib import Path, PurePosixPath
 
-from nbhelpers.console import Progress, size_text
-from nbhelpers.errors import CookbookError
+from nbhelpers._core.console import Progress, size_text
+from nbhelpers._core.errors import CookbookError
 from nbhelpers.notes import FOUNDATIONS, Notes
 from nbhelpers.workspace import FORMAT, RECORD, Json, Workspace, file_sha256, require_disk
 

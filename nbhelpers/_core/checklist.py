@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from nbhelpers.errors import CookbookError
+from nbhelpers._core.errors import CookbookError
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from nbhelpers.errors import CookbookError
-from nbhelpers.export.recipes import RESIDENT_FLOAT_BYTES
+from nbhelpers._core.errors import CookbookError
+from nbhelpers._core.worker import advance
 from nbhelpers.model import Shape, Tokenizer, reference
-from nbhelpers.worker import advance
+from nbhelpers.model.shape import RESIDENT_FLOAT_BYTES
 
 # Half of the rows answer a request and half continue a document, so both uses are calibrated.
 REQUESTS = (

@@ -1,28 +1,32 @@
 """Call one of our functions in a process of its own.
 
 That keeps torch's memory, upstream's warnings and any crash out of the notebook's kernel. The
-function takes and returns what JSON can hold, and reports progress with `advance`.
+job is pickled, so it is a module's function, or a `partial` of one. It returns what JSON can
+hold, and reports progress with `advance`. A job that needs torch imports it in its body.
 """
 
-import importlib
 import json
 import os
+import pickle
 import resource
 import signal
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from nbhelpers import process
-from nbhelpers.console import Progress, shorten
-from nbhelpers.errors import CookbookError
-from nbhelpers.workspace import Json, Workspace
+from nbhelpers._core import process
+from nbhelpers._core.console import Progress, shorten
+from nbhelpers._core.errors import CookbookError
+
+Json = dict[str, Any]
+Job = Callable[[], Json | None]
 
 BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar:20}| {elapsed}{postfix}"
 OUT_OF_MEMORY_SIGNS = (b"MemoryError", b"can't allocate memory", b"bad_alloc", b"Cannot allocate")
+_START = f"import sys, {__name__} as worker; worker.main(sys.argv[1])"
 _MESSAGE_MARK = b"nbhelpers-worker "
 
 
@@ -31,19 +35,17 @@ class Cancelled(Exception):
 
 
 def call(
-    workspace: Workspace,
     label: str,
-    function: str,
-    arguments: Json,
+    job: Job,
+    log: Path,
     *,
     env: Mapping[str, str] | None = None,
     cancel: threading.Event | None = None,
     quiet: bool = False,
 ) -> Json:
-    """Run `function` ("module:name"), and add `seconds` and `peak_rss_mib` to its result."""
-    log, start = workspace.new_log(label), time.monotonic()
-    job = log.with_suffix(".json")
-    job.write_text(json.dumps(arguments, default=str), encoding="utf-8")
+    """Run `job`, and add `seconds` and `peak_rss_mib` to its result."""
+    job_file, start = log.with_suffix(".job"), time.monotonic()
+    job_file.write_bytes(pickle.dumps(job))
     outcome: Json = {}
     unfinished = b""
 
@@ -63,7 +65,7 @@ def call(
             bar.update(outcome.get("fraction", 0.0) - bar.n)
 
         env = {"THP_MEM_ALLOC_ENABLE": "1", **(env or {})}  # spares torch millions of page faults
-        argv = process.python_module("nbhelpers.worker", function, job)
+        argv = [sys.executable, "-P", "-c", _START, str(job_file)]
         result = process.run(
             argv, env=env, log=log, on_stdout=on_stdout, on_poll=on_poll, show=False
         )
@@ -72,7 +74,7 @@ def call(
             bar.set_postfix_str("done")
     if "result" not in outcome:
         raise CookbookError(f"{_cause(label, result, outcome)}\nLog: {shorten(log)}")
-    job.unlink()
+    job_file.unlink()
     return {**outcome["result"], "seconds": round(time.monotonic() - start, 1)}
 
 
@@ -103,18 +105,11 @@ def _send(**message: Any) -> None:
     print(f"\n{_MESSAGE_MARK.decode()}{json.dumps(message)}", flush=True)
 
 
-def _main(function: str, job: str) -> None:
-    module, _, name = function.partition(":")
+def main(job_file: str) -> None:
     try:
-        result = getattr(importlib.import_module(module), name)(
-            **json.loads(Path(job).read_bytes())
-        )
+        result = pickle.loads(Path(job_file).read_bytes())()
     except CookbookError as error:
         _send(error=str(error))
         sys.exit(1)
     _send(result={**(result or {}), "peak_rss_mib": round(peak_rss_mib())})
     os._exit(0)  # tearing down a traced graph takes seconds
-
-
-if __name__ == "__main__":
-    _main(*sys.argv[1:])

@@ -9,7 +9,7 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
-from nbhelpers.console import report_status
+from nbhelpers._core.console import report_status
 
 _held: set[tuple[int, Path]] = set()
 

@@ -13,8 +13,8 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from nbhelpers._core.worker import advance
 from nbhelpers.model.convert import read_weights
-from nbhelpers.worker import advance
 
 ROWS_PER_SLAB = 256  # rounding iterates, and is several times faster while the rows stay in cache
 

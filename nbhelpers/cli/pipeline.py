@@ -13,15 +13,16 @@ from typing import Any
 
 import nbformat
 
-from nbhelpers import parameters, report
-from nbhelpers.console import STATUS_FILE_VARIABLE, shorten
-from nbhelpers.errors import CookbookError, unknown_name
+from nbhelpers import parameters
+from nbhelpers._core.console import STATUS_FILE_VARIABLE, shorten
+from nbhelpers._core.errors import CookbookError, unknown_name
+from nbhelpers.cli import report
 from nbhelpers.notes import FOUNDATIONS, MAIN_JOB, STEPS, Notes, notebook_name
 from nbhelpers.step import assigned_names
 from nbhelpers.workspace import Json, Workspace, unique_name
 
 # A wheel carries the notebooks inside the package; a checkout has them beside it.
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 NOTEBOOKS = next(p for p in (_PACKAGE / "notebooks", _PACKAGE.parent / "notebooks") if p.is_dir())
 RESERVED = ("workspace", "run_id")
 
@@ -106,7 +107,7 @@ def execute(workspace: Workspace, run_id: str, step: str, values: Mapping[str, A
             request_save_on_cell_execute=False,
             start_timeout=300,
             coalesce_streams=True,  # streamed text arrives a token at a time
-            kernel_manager_class="nbhelpers.kernel.ThisPython",
+            kernel_manager_class="nbhelpers.cli.this_python.ThisPython",
         )
         return
     except papermill.PapermillExecutionError as error:

@@ -9,9 +9,9 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from nbhelpers.console import shorten, size_text
-from nbhelpers.errors import CookbookError
-from nbhelpers.textfile import read_text
+from nbhelpers._core.console import shorten, size_text
+from nbhelpers._core.errors import CookbookError
+from nbhelpers._core.textfile import read_text
 from nbhelpers.workspace import Workspace, read_json, write_atomically
 
 MAX_LOG_BYTES = 50_000_000
@@ -19,7 +19,8 @@ MAX_LOG_BYTES = 50_000_000
 
 def run(arguments: Namespace) -> int:
     """Run the notebooks 01 to 05, or those named with --only."""
-    from nbhelpers import parameters, pipeline, report
+    from nbhelpers import parameters
+    from nbhelpers.cli import pipeline, report
 
     given = {n: v for path in arguments.file for n, v in parameters.read_yaml(path).items()}
     given |= dict(arguments.parameter)
@@ -74,7 +75,7 @@ def explain(arguments: Namespace) -> int:
 
 def sweep(arguments: Namespace) -> int:
     """Benchmark every combination in a grid of parameters."""
-    from nbhelpers.sweep import sweep
+    from nbhelpers.cli.sweep import sweep
 
     failed = sweep(arguments.grid, arguments.workspace, arguments.scheduler, arguments.again)
     print(f"{failed} cells failed. `nbhelpers results` shows the table.")
@@ -115,7 +116,7 @@ def serve(arguments: Namespace) -> int:
 
 def init(arguments: Namespace) -> int:
     """Copy the notebooks into a folder."""
-    from nbhelpers.pipeline import copy_notebooks
+    from nbhelpers.cli.pipeline import copy_notebooks
 
     copy_notebooks(arguments.folder)
     print(f"The notebooks are in {arguments.folder}. Run `jupyter lab` there, and open 01_setup.")
@@ -124,8 +125,8 @@ def init(arguments: Namespace) -> int:
 
 def report(arguments: Namespace) -> int:
     """Write report.html and summary.json for notebooks that were run by hand."""
+    from nbhelpers.cli.report import write
     from nbhelpers.notes import Notes
-    from nbhelpers.report import write
 
     workspace = Workspace(arguments.workspace)
     if not (notes := Notes(workspace).all()):
@@ -148,7 +149,7 @@ def clean(arguments: Namespace) -> int:
 
 def pack(arguments: Namespace) -> int:
     """Pack a workspace's models, exports and runners into one file."""
-    from nbhelpers.pack import pack
+    from nbhelpers.cli.pack import pack
 
     pack(Workspace(arguments.workspace), arguments.pack)
     return 0
@@ -156,7 +157,7 @@ def pack(arguments: Namespace) -> int:
 
 def unpack(arguments: Namespace) -> int:
     """Verify a pack and add it to a workspace."""
-    from nbhelpers.pack import unpack
+    from nbhelpers.cli.pack import unpack
 
     unpack(arguments.pack, Workspace(arguments.workspace))
     print(f"Verified, and unpacked into {arguments.workspace}.")

@@ -1,25 +1,24 @@
 """Score generated text under a CPU program's logits. Runs in a worker."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from nbhelpers._core.upstream import use_threads
+from nbhelpers._core.worker import advance
 from nbhelpers.export import Program
 from nbhelpers.model import Tokenizer, spelling
-from nbhelpers.run.engine import Engine
-from nbhelpers.upstream import use_threads
-from nbhelpers.worker import advance
-from nbhelpers.workspace import Json, Workspace
+from nbhelpers.run.logits import Engine
+from nbhelpers.workspace import Json
 
 CANDIDATES = 50
 
 
-def judge(workspace: str, control: str, cases: list[Json], limit: float, threads: int) -> Json:
-    program = Program.open(Workspace(workspace), control)
+def judge(program: Program, cases: Sequence[tuple[str, bytes]], limit: float, threads: int) -> Json:
     use_threads(threads)
     engine, tokenizer = Engine(str(program.path)), program.tokenizer
     results: list[list[float]] = []
-    for case in cases:
+    for text, output in cases:
         advance(len(results) / len(cases), "scoring answers")
-        prompt, output = tokenizer.encode(case["prompt"]), bytes.fromhex(case["output"])
+        prompt = tokenizer.encode(text)
         room = program.context_length - len(prompt)
         # The runner prints text, not tokens. Read it as the tokenizer would; if that looks wrong,
         # also as the model would, since a model can spell a word in more than one way.

@@ -1,0 +1,1 @@
+"""What knows nothing of models: errors, progress, processes, locks, upstream's private names."""
