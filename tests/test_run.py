@@ -136,8 +136,9 @@ def test_a_real_memory_map_shows_the_loader_and_a_software_driver():
 
 
 def test_the_package_and_its_help_do_not_import_torch():
-    script = "import sys, nbhelpers.cli, nbhelpers.cli.pipeline\n"
-        "nbhelpers.cli.commands.build_parser().format_help()"
+    script = (
+        "import sys, nbhelpers.cli.pipeline; nbhelpers.cli.commands.build_parser().format_help()"
+    )
     subprocess.run(
         [sys.executable, "-c", f"{script}; assert 'torch' not in sys.modules"], check=True
     )

@@ -91,7 +91,7 @@ def test_a_timeout_ends_grandchildren_that_ignore_sigterm():
 
 
 def test_children_end_when_we_are_killed():
-    script = "from nbhelpers import process; process.run(['sh', '-c', 'sleep 98 & wait'])"
+    script = "from nbhelpers._core import process; process.run(['sh', '-c', 'sleep 98 & wait'])"
     with subprocess.Popen([sys.executable, "-c", script]) as parent:
         sleeper = wait_until(lambda: descendant(parent.pid, "sleep 98"))
         wait_until(lambda: descendant(parent.pid, "read -r"))
