@@ -28,6 +28,7 @@ class Shape:
     qk_norm: bool = False  # Qwen3: RMSNorm on each head's queries and keys, before RoPE
     no_rope_interval: int = 0  # SmolLM3: every nth block has no RoPE
     tied: bool = False  # the output layer is the embedding table
+    max_context: int = 0  # the most tokens for which it is right; 0 if unknown
 
     @property
     def block_linears(self) -> dict[str, tuple[int, int]]:
