@@ -135,6 +135,31 @@ def test_a_real_memory_map_shows_the_loader_and_a_software_driver():
     assert gpu.vulkan_libraries("7f-7f r--s 0 fe:00 1  /opt/llama/vulkan_8da4w_g64.pte") == {}
 
 
+@pytest.mark.parametrize(
+    ("work", "named"),
+    [
+        ([], "unknown: none was seen at work"),
+        (["r-xp 00000000 00:00 0 "], "libvulkan_lvp.so (software, not a GPU)"),
+        (["rw-s 00000000 00:05 9  /dev/nvidia0"], "NVIDIA's"),
+        (["rw-s 00000000 00:0e 9  anon_inode:i915.gem"], "Intel's"),
+        (
+            ["r-xp 00000000 00:00 0 ", "rw-s 0 00:05 9  /dev/nvidia0"],
+            "unknown: several were in use",
+        ),
+    ],
+)
+def test_of_the_installed_drivers_only_the_one_at_work_is_named(work, named):
+    installed = [
+        "libvulkan_lvp.so",
+        "libvulkan_intel.so",
+        "libvulkan_radeon.so",
+        "libGLX_nvidia.so",
+    ]
+    lines = [*(f"r-xp 00000000 fe:00 1  /usr/lib/{name}" for name in installed), *work]
+    found = gpu.vulkan_libraries("".join(f"7f00-7f10 {line}\n" for line in lines))
+    assert gpu.evidence(found, None, on_gpu=True)["Vulkan driver"] == named
+
+
 def test_the_package_and_its_help_do_not_import_torch():
     script = (
         "import sys, nbhelpers.cli.pipeline; nbhelpers.cli.commands.build_parser().format_help()"

@@ -11,7 +11,7 @@ from nbhelpers.export import Program
 from nbhelpers.run import gpu, runlog
 from nbhelpers.run.runner import Runner
 from nbhelpers.run.stream import TextStream
-from nbhelpers.target import Target, Upload
+from nbhelpers.target import HOST, Target, Upload
 from nbhelpers.workspace import Json, Workspace
 
 PROMPT_FILE, DUMP_FILE = "prompt.txt", "run.etdump"
@@ -117,7 +117,8 @@ class Deployment:
 
         def on_poll(read_maps: Callable[[], str]) -> None:
             stream.add(b"")
-            if watch_libraries and len(libraries) < 2:
+            # Asking a phone disturbs its timing, and its one driver is certain once seen.
+            if watch_libraries and (len(libraries) < 2 or self.target.name == HOST):
                 libraries.update(gpu.vulkan_libraries(read_maps()))
 
         log = self.workspace.new_log(f"run-{self.program.backend}-{self.target.name}")

@@ -1,35 +1,43 @@
-"""Which parts of the Vulkan stack a process had loaded."""
+"""Which Vulkan driver did a process's work, read from its memory map."""
 
 import re
+from pathlib import Path
 
-# Android's drivers, then Mesa's and the desktop vendors'.
-DRIVER = re.compile(
-    r"(vulkan\.[\w.-]+|libGLES_mali|libmali|libVK_IMG|libvulkan_\w+|libGLX_nvidia|amdvlk\d*)\.so"
-)
-SOFTWARE_DRIVER = re.compile(r"lvp|swiftshader|pastel")
+# Android loads only the phone's own driver. Linux loads every one that is installed, so there a
+# driver counts only beside a sign of work: its device's memory, or the code that it compiled.
+ANDROID_DRIVER = r"/(vulkan\.[\w.-]+\.so|libGLES_mali\.so)$"
+LINUX_DRIVERS = {
+    "libvulkan_lvp.so (software, not a GPU)": ("libvulkan_lvp", r"allocation fd|r-xp.* 00:00 0 *$"),
+    "NVIDIA's": ("libGLX_nvidia|libEGL_nvidia", r"/dev/nvidia\d"),
+    "AMD's": ("libvulkan_radeon|amdvlk", r"/amdgpu$"),
+    "Intel's": ("libvulkan_intel", r"i915|/xe$"),
+}
 
 
 def vulkan_libraries(maps: str) -> dict[str, str]:
-    """The `loader` and the `drivers` in the text of /proc/PID/maps, where it has them."""
-    names = {line.rpartition("/")[2].strip() for line in maps.splitlines() if "/" in line}
-    loaders = sorted(name for name in names if name.startswith("libvulkan.so"))
-    drivers = sorted(
-        f"{name} (software, not a GPU)" if SOFTWARE_DRIVER.search(name) else name
-        for name in names
-        if DRIVER.match(name)
-    )
-    found = {"loader": ", ".join(loaders), "drivers": ", ".join(drivers)}
-    return {part: names for part, names in found.items() if names}
+    """The `loader`, and the `drivers` at work, in the text of /proc/PID/maps, where it has them."""
+    for node in set(re.findall(r"/dev/dri/(\w+)", maps)):  # all makers' devices have such names
+        maps += f"\n{Path('/sys/class/drm', node, 'device/driver').resolve()}"
+    working = [
+        name
+        for name, signs in LINUX_DRIVERS.items()
+        if all(re.search(sign, maps, re.MULTILINE) for sign in signs)
+    ]
+    found = {
+        "loader": re.findall(r"/(libvulkan\.so[.\d]*)$", maps, re.MULTILINE),
+        "drivers": re.findall(ANDROID_DRIVER, maps, re.MULTILINE)
+        or (working if len(working) < 2 else ["unknown: several were in use"]),
+    }
+    return {part: ", ".join(sorted(set(names))) for part, names in found.items() if names}
 
 
 def evidence(libraries: dict[str, str], shaders: int | None, on_gpu: bool) -> dict[str, str]:
     """The first two claims about a GPU run, in words. `shaders` is None when nothing traced."""
     if not on_gpu:
         return {"GPU": "not used: this is the XNNPACK file, on the CPU"}
-    unseen = "not seen while the runner lived"
     traced = "unknown: this runner cannot trace" if shaders is None else f"{shaders:,} dispatches"
     return {
-        "Vulkan loader": libraries.get("loader", unseen),
-        "Vulkan driver": libraries.get("drivers", unseen),
+        "Vulkan loader": libraries.get("loader", "not seen while the runner lived"),
+        "Vulkan driver": libraries.get("drivers", "unknown: none was seen at work"),
         "shaders in a short trace": traced,
     }
