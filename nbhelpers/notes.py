@@ -4,25 +4,45 @@ Notebooks that a person runs share `steps/`. A headless run works on a copy of i
 `runs/`, so two runs cannot mix their models, and publishes it when it ends.
 """
 
+import ast
+import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from nbhelpers import target
 from nbhelpers._core.errors import CookbookError
-from nbhelpers.export import Program
-from nbhelpers.model import Model
-from nbhelpers.run.generate import Deployment
-from nbhelpers.run.runner import runner_for
 from nbhelpers.workspace import Json, Workspace, read_json, safe_name, write_json
 
+if TYPE_CHECKING:  # the methods import these when called, so that a notebook starts at once
+    from nbhelpers.export import Program
+    from nbhelpers.model import Model
+    from nbhelpers.run.generate import Deployment
+
+# A new step is a notebook, and its name here.
 STEPS = ("setup", "export", "build", "deploy", "profile", "quality", "compare", "serve")
 MAIN_JOB = STEPS[:5]
 FOUNDATIONS = STEPS[:3]  # the notes that later notebooks read
+# A wheel carries the notebooks inside the package; a checkout has them beside it.
+_PACKAGE = Path(__file__).parent
+NOTEBOOKS = next(p for p in (_PACKAGE / "notebooks", _PACKAGE.parent / "notebooks") if p.is_dir())
 
 
 def notebook_name(step: str) -> str:
     return f"{STEPS.index(step) + 1:02}_{step}"
+
+
+def notebook_path(step: str) -> Path:
+    return NOTEBOOKS / f"{notebook_name(step)}.ipynb"
+
+
+def declared(step: str) -> Json:
+    """The names in a step's parameters cell, with their defaults."""
+    cells = json.loads(notebook_path(step).read_bytes())["cells"]
+    (cell,) = [cell for cell in cells if "parameters" in cell["metadata"].get("tags", [])]
+    lines = [
+        line for line in ast.parse("".join(cell["source"])).body if isinstance(line, ast.Assign)
+    ]
+    return {ast.unparse(line.targets[0]): ast.literal_eval(line.value) for line in lines}
 
 
 @dataclass(frozen=True)
@@ -41,13 +61,22 @@ class Notes:
     def all(self) -> dict[str, Json]:
         return {step: note for step in STEPS if (note := self.get(step))}
 
-    def facts(self, step: str) -> Json:
+    def require(self, step: str) -> Json:
+        """A step's note. If it is missing, name every notebook that must run to make it."""
         if note := self.get(step):
-            return note["facts"]
+            return note
+        missing = [step]
+        for earlier in reversed(FOUNDATIONS[: STEPS.index(step)]):
+            if self.get(earlier):
+                break
+            missing.insert(0, earlier)
         raise CookbookError(
-            f"Run {notebook_name(step)} first, with the same workspace "
-            f"(`nbhelpers run --only {step}`)."
+            f"Run {', then '.join(map(notebook_name, missing))} first, with the same workspace "
+            f"(`nbhelpers run --only {','.join(missing)}`)."
         )
+
+    def facts(self, step: str) -> Json:
+        return self.require(step)["facts"]
 
     def put(self, step: str, note: Json) -> None:
         """Keep a note. If later notes were built on other facts, they no longer hold."""
@@ -56,18 +85,36 @@ class Notes:
             for later in STEPS[STEPS.index(step) + 1 :]:
                 self.drop(later)
         write_json(self.folder / f"{step}.json", note)
+        self._forget_failure(step)
 
     def drop(self, step: str) -> None:
         (self.folder / f"{step}.json").unlink(missing_ok=True)
 
-    def model(self) -> Model:
+    def failure(self) -> Json | None:
+        """The `step` and `error` at which the last headless run stopped, until that step ends."""
+        return self.get("failure")
+
+    def set_failure(self, step: str, error: str) -> None:
+        write_json(self.folder / "failure.json", {"step": step, "error": error})
+
+    def _forget_failure(self, step: str) -> None:
+        if (failure := self.failure()) and failure["step"] == step:
+            self.drop("failure")
+
+    def model(self) -> "Model":
+        from nbhelpers.model import Model
+
         return Model.open(self.workspace, self.facts("setup")["model"])
 
-    def programs(self) -> list[Program]:
+    def programs(self) -> "list[Program]":
+        from nbhelpers.export import Program
+
         return [Program.open(self.workspace, folder) for folder in self.facts("export")["programs"]]
 
     def target_of(self, step: str) -> str:
-        return (self.get(step) or {}).get("parameters", {}).get("target") or target.HOST
+        from nbhelpers.target import HOST
+
+        return (self.get(step) or {}).get("parameters", {}).get("target") or HOST
 
     def runners(self) -> Json:
         """For each platform that 03_build has prepared, the folders of its runners."""
@@ -75,10 +122,14 @@ class Notes:
 
     def deployments(
         self, target_name: str = "", backend: str = "", *, tracing: bool = False, **limits: Any
-    ) -> list[Deployment]:
+    ) -> "list[Deployment]":
         """Each program that the target's runner can run: `backend`'s first, or else the GPU's."""
-        programs, build = self.programs(), self.facts("build")
-        device = target.connect(target_name or self.target_of("build"))
+        from nbhelpers.run.generate import Deployment
+        from nbhelpers.run.runner import runner_for
+        from nbhelpers.target import connect
+
+        build, programs = self.facts("build"), self.programs()
+        device = connect(target_name or self.target_of("build"))
         runner = runner_for(self.workspace, build, device, tracing=tracing)
         first = runner.choose(programs, backend)
         others = [p for p in programs if p is not first and p.backend in runner.backends]

@@ -4,123 +4,128 @@ papermill only warns of an unknown name, passes `false` as a true string, and tu
 digits into a number. So values travel as text, and are converted here by the parameter's kind.
 """
 
-import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import yaml
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
 
 from nbhelpers._core.errors import CookbookError, unknown_name
 from nbhelpers._core.textfile import read_text
-from nbhelpers.export.recipes import BACKENDS, MAX_CONTEXT_LENGTH, MODES, RECIPES
+from nbhelpers.backends import BACKENDS
 
-Kind = Callable[[str, Any], Any]
+MAX_TOKENS = 16384
 MAX_FILE_BYTES = 10**6
+MAX_FILE_VALUES = 5000
+PROSE = ("prompt", "participant")
+VARIANTS = ("4w", "fp16")  # what may follow a recipe's name
 
 
-def _wrong(name: str, value: Any, wanted: str) -> CookbookError:
-    return CookbookError(f"{name} must be {wanted}, not {str(value)[:80]!r}.")
+class Kind(NamedTuple):
+    annotation: Any  # for pydantic
+    complaint: str  # follows the parameter's name
 
 
-def text(name: str, value: Any) -> str:
-    if isinstance(value, list | dict):
-        raise _wrong(name, value, "text (put it in quotes)")
-    if not isinstance(value, str | Path):
-        # The conversion cannot be undone: 0123456 has lost its zero.
-        raise _wrong(name, value, f"text (in papermill, use `-r {name} VALUE`, not -p)")
-    return str(value)
+def _text(pattern: str, complaint: str) -> Kind:
+    return Kind(Annotated[str, Field(pattern=pattern)], complaint)
 
 
-def filled_text(name: str, value: Any) -> str:
-    if not text(name, value).strip():
-        raise CookbookError(f"{name} is empty. Give it a value, or leave it out.")
-    return str(value)
+def _exists(path: str) -> str:
+    if not Path(path).expanduser().exists():
+        raise ValueError
+    return path
 
 
-def existing_path(name: str, value: Any) -> str:
-    if text(name, value) and not Path(value).expanduser().exists():
-        raise CookbookError(f"{name} is {str(value)!r}, which does not exist. Check the path.")
-    return str(value)
-
-
-def flag(name: str, value: Any) -> bool:
-    word = str(value).strip().lower()
-    if word not in ("true", "false", "yes", "no", "on", "off", "1", "0"):
-        raise _wrong(name, value, "true or false")
-    return word in ("true", "yes", "on", "1")
+# A number is not turned into text, because 0123456 has already lost its zero.
+_AS_TEXT = "(put it in quotes; in papermill, use `-r {name} VALUE`, not -p), not {value!r}."
+_WORD = BeforeValidator(lambda value: str(value).strip().lower())
+text = Kind(str, f"must be text {_AS_TEXT}")
+filled_text = _text(r"\S", f"must be text that is not empty {_AS_TEXT}")
+existing_path = Kind(
+    Annotated[str, AfterValidator(_exists)], "is {value!r}, which does not exist. Check the path."
+)
+flag = Kind(Annotated[bool, _WORD], "must be true or false, not {value!r}.")
+# These two do not repeat the value, which may hold a secret.
+url = _text(
+    r"^(https?://[^\s@?#]+)?$",
+    "must look like http://HOST:PORT/v1, with no password or query: notebooks keep their "
+    "parameters. Put a key in the variable that api_key_variable names.",
+)
+variable_name = _text(
+    r"^[A-Z_][A-Z0-9_]*$", "is the upper-case name of an environment variable, not the key."
+)
 
 
 def number(kind: type, low: float, high: float) -> Kind:
-    def convert(name: str, value: Any) -> Any:
-        try:
-            converted = kind(str(value))
-        except ValueError:
-            converted = math.nan
-        if not low <= converted <= high:
-            noun = "a whole number" if kind is int else "a number"
-            raise _wrong(name, value, f"{noun} from {low:g} to {high:g}")
-        return converted
+    noun = "a whole number" if kind is int else "a number"
+    return Kind(
+        Annotated[kind, Field(ge=low, le=high), _WORD],
+        f"must be {noun} from {low:g} to {high:g}, not {{value!r}}.",
+    )
 
-    return convert
+
+def _among(choices: Iterable[str], what: str, word: str) -> str:
+    if word not in choices:
+        raise unknown_name(what, word, filter(None, choices))
+    return word
+
+
+def _word(check: Callable[..., str]) -> Kind:
+    return Kind(Annotated[str, AfterValidator(check), _WORD], "is empty. Give it a value.")
 
 
 def one_of(*choices: str) -> Kind:
-    def convert(name: str, value: Any) -> str:
-        if (word := str(value).strip().lower()) not in choices:
-            raise unknown_name(name, str(value), filter(None, choices))
-        return word
+    return _word(lambda word, info: _among(choices, info.context, word))
 
-    return convert
+
+def _recipe(word: str) -> str:
+    from nbhelpers.export.recipes import RECIPES  # only now: it brings the exporter with it
+
+    return _among(RECIPES, "recipe", word)
+
+
+def _variant(words: str) -> str:
+    recipe, _, rest = words.partition(" ")
+    given = [_among(VARIANTS, "variant of a recipe", word) for word in rest.split()]
+    return " ".join([_recipe(recipe), *(word for word in VARIANTS if word in given)])
 
 
 def several(kind: Kind, *, may_be_empty: bool = False) -> Kind:
     """A list, or its items with commas between them: `4,32` is two numbers."""
 
-    def convert(name: str, value: Any) -> list[Any]:
+    def split(value: Any) -> list[Any]:
         if not isinstance(value, list | tuple):
             value = [item.strip(" '\"") for item in str(value).strip("[] ").split(",")]
-        items = list(dict.fromkeys(kind(name, item) for item in value if item != ""))
-        if not items and not may_be_empty:
-            raise CookbookError(f"{name} is empty. Give at least one value.")
-        return items
+        return [item for item in value if item != ""]
 
-    return convert
-
-
-def url(name: str, value: Any) -> str:
-    # Neither message repeats the value, which may hold a secret.
-    if text(name, value) and not re.fullmatch(r"https?://[^\s@?#]+", value):
-        raise CookbookError(
-            f"{name} must look like http://HOST:PORT/v1, with no password or query: notebooks keep "
-            "their parameters. Put a key in the variable that api_key_variable names."
-        )
-    return str(value)
+    checks = (
+        Field(min_length=0 if may_be_empty else 1),
+        BeforeValidator(split),
+        AfterValidator(lambda items: list(dict.fromkeys(items))),
+    )
+    return Kind(Annotated[list[kind.annotation], *checks], kind.complaint)  # type: ignore[name-defined]
 
 
-def variable_name(name: str, value: Any) -> str:
-    if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", str(value)):
-        raise CookbookError(
-            f"{name} is the upper-case name of an environment variable, not the key."
-        )
-    return str(value)
-
-
-_tokens = number(int, 1, MAX_CONTEXT_LENGTH)
+_tokens = number(int, 1, MAX_TOKENS)
+_quantizations = dict.fromkeys(name for each in BACKENDS.values() for name in each.quantizations)
 
 KINDS: dict[str, Kind] = {
     "workspace": filled_text,
     "run_id": text,
     "target": text,
     "model": filled_text,
+    "thinking": flag,
     # 02_export
-    "recipe": one_of(*RECIPES),
+    "recipe": _word(_recipe),
     "backends": several(one_of(*BACKENDS)),
-    "quantization": one_of(*MODES),
+    "quantization": one_of(*_quantizations),
+    "fp16": flag,
     "group_size": number(int, 0, 4096),
-    "context_length": number(int, 8, MAX_CONTEXT_LENGTH),
-    "prefill_chunk": number(int, 0, MAX_CONTEXT_LENGTH),
+    "context_length": number(int, 8, MAX_TOKENS),
+    "prefill_chunk": number(int, 0, MAX_TOKENS),
     "calibration_text": existing_path,
     "pte": existing_path,
     "tokenizer": existing_path,
@@ -140,19 +145,21 @@ KINDS: dict[str, Kind] = {
     "etdump": existing_path,
     "profile_tokens": number(int, 2, 256),
     # 06_quality
-    "recipes": several(one_of(*RECIPES), may_be_empty=True),
+    "recipes": several(_word(_variant), may_be_empty=True),
     "text_file": existing_path,
     "passages": number(int, 2, 64),
     "passage_tokens": number(int, 16, 4096),
     # 07_compare
-    "prompt_lengths": several(number(int, 2, MAX_CONTEXT_LENGTH)),
-    "generation_length": number(int, 2, MAX_CONTEXT_LENGTH),
+    "prompt_lengths": several(number(int, 2, MAX_TOKENS)),
+    "generation_length": number(int, 2, MAX_TOKENS),
     "repeats": number(int, 1, 1000),
     "settle_seconds": number(float, 0, 3600),
     "cool_celsius": number(float, 0, 100),
     "measurement_id": text,
     "measure": flag,
     "participant": text,
+    "baseline": existing_path,
+    "tolerance": number(float, 0, 1),
     # 08_serve
     "endpoint": one_of("pte", "cloud-ai-100", "url"),
     "base_url": url,
@@ -164,6 +171,8 @@ KINDS: dict[str, Kind] = {
     "device_ids": several(number(int, 0, 255), may_be_empty=True),
     "vllm_python": filled_text,
     "port": number(int, 0, 65535),
+    # 09_ship
+    "bundle": filled_text,
 }
 
 
@@ -173,24 +182,58 @@ def convert(values: Mapping[str, Any], valid: Iterable[str]) -> dict[str, Any]:
     for name in values:
         if name not in names:
             raise unknown_name("parameter", name, names)
-    return {name: KINDS[name](name, v) if name in KINDS else v for name, v in values.items()}
+    return {name: _convert(name, v) if name in KINDS else v for name, v in values.items()}
+
+
+def _convert(name: str, value: Any) -> Any:
+    annotation, complaint = KINDS[name]
+    value = str(value) if isinstance(value, Path) else value
+    try:
+        return TypeAdapter(annotation).validate_python(value, context=name)
+    except ValidationError:
+        # Not chained: pydantic's own message repeats the value.
+        raise CookbookError(
+            f"{name} {complaint.format(name=name, value=str(value)[:80])}"
+        ) from None
 
 
 class _TextLoader(yaml.BaseLoader):
-    """Every scalar stays text, and a key given twice is refused, not overwritten."""
+    """Every scalar stays text, and whatever YAML would drop without a word is refused."""
+
+    values = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        if self.check_event(yaml.AliasEvent):  # nested aliases can expand without bound
-            raise yaml.YAMLError("aliases (*name) are not supported; put such text in quotes")
+        event = self.peek_event()
+        if event.anchor or getattr(event, "tag", None):
+            raise yaml.YAMLError(
+                f"line {event.start_mark.line + 1} has one of YAML's aliases or tags "
+                "(*, & or !), which are not supported. Put such text in quotes."
+            )
+        self.values += 1
+        if self.values > MAX_FILE_VALUES:
+            raise yaml.YAMLError(f"it has over {MAX_FILE_VALUES:,} names and values.")
         return super().compose_node(parent, index)
 
     def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        keys = [str(key.value).lower() for key, _ in node.value]
-        if repeated := [key for key in set(keys) if keys.count(key) > 1]:
+        names = [str(key.value).lower() for key, _ in node.value]
+        if repeated := [name for name, count in Counter(names).items() if count > 1]:
             raise yaml.YAMLError(f"{repeated[0]} is given twice")
-        return {
-            str(key).lower(): value for key, value in super().construct_mapping(node, deep).items()
-        }
+        for name, (_, value) in zip(names, node.value, strict=True):
+            for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                _refuse_cut_text(name, item)
+        return dict(zip(names, super().construct_mapping(node, deep).values(), strict=True))
+
+
+def _refuse_cut_text(name: str, node: Any) -> None:
+    """YAML ends unquoted text at ` #`. That is surely a comment only after a name, as `# ...`."""
+    if isinstance(node, yaml.ScalarNode) and not node.style:
+        doubtful = re.compile(r" +#" if name in PROSE else r" +#\S")
+        is_text = KINDS.get(name) in (text, filled_text, existing_path)
+        if is_text and doubtful.match(node.end_mark.buffer, node.end_mark.pointer):
+            raise yaml.YAMLError(
+                f"the # on line {node.end_mark.line + 1} would cut {name} to {node.value[:80]!r}. "
+                "Put the text in quotes, with any comment after them."
+            )
 
 
 def read_yaml(path: str | Path) -> dict[str, Any]:

@@ -1,52 +1,63 @@
 """A notebook's link to the workspace: its checked parameters, the earlier notes, and its own."""
 
-import ast
 import base64
+import difflib
 import html
 import io
 import logging
 import os
 import re
 import textwrap
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nbhelpers import parameters
-from nbhelpers._core.errors import CookbookError
-from nbhelpers.notes import Notes
-from nbhelpers.run.generate import Deployment
-from nbhelpers.workspace import Workspace
+from nbhelpers._core.errors import CookbookError, unknown_name
+from nbhelpers.notes import FOUNDATIONS, STEPS, Notes, declared
+from nbhelpers.workspace import Json, Workspace
 
-INJECTED_CELL_START = "# Parameters\n"
-
-
-def assigned_names(cell_source: str) -> list[str]:
-    statements = [node for node in ast.parse(cell_source).body if isinstance(node, ast.Assign)]
-    return [name.id for node in statements for name in node.targets if isinstance(name, ast.Name)]
+if TYPE_CHECKING:
+    from nbhelpers.run.generate import Deployment
 
 
 class Step:
+    """Converts a notebook's parameters, in place among its `variables`, and opens its workspace.
+
+    The parameters are the names in that step's parameters cell; in a notebook of your own, they
+    are the variables that `parameters.KINDS` knows.
+    """
+
     def __init__(self, name: str, variables: dict[str, Any]) -> None:
-        """Check and convert the parameters among a notebook's `variables`, in place."""
-        cells = variables.get("In", [])
-        injected = [cell for cell in cells if cell.startswith(INJECTED_CELL_START)]
-        own = [cell for cell in cells if "\nrun_id = " in cell and cell not in injected]
-        self.name, self.variables, self.headless = name, variables, bool(injected)
-        self._names = assigned_names(own[-1]) if own else [*parameters.KINDS.keys() & variables]
-        given = [*self._names, *assigned_names("\n".join(injected))]
-        _leave_the_notebooks_folder(variables["workspace"])
-        variables.update(parameters.convert({name: variables[name] for name in given}, self._names))
+        self.name, self.variables = name, variables
+        self.headless = bool(variables.get("run_id"))  # only `nbhelpers run` and sweeps set it
+        plain = [n for n, v in variables.items() if isinstance(v, str | int | float | list)]
+        known = [n for n in variables if n in parameters.KINDS and n in (*plain, "workspace")]
+        self._names = list(declared(name)) if name in STEPS else known
+        # Only at the notebook's start: later, its cells have made variables of their own.
+        if name in STEPS and "step" not in variables:
+            _refuse_lookalikes(plain, self._names)
+        if not self.headless:
+            _leave_the_notebooks_folder()
+        variables.update(parameters.convert(self.parameters, self._names))
         self.workspace = Workspace(variables["workspace"])
         self.notes = Notes(self.workspace, variables.get("run_id", ""))
+        if name not in FOUNDATIONS:
+            self.notes.drop(name)  # or, if this run fails, the report would show the last one's
         self._exhibits: dict[str, str] = {}
         _set_up_display()
 
-    def deployments(self, *, tracing: bool = False) -> list[Deployment]:
+    @property
+    def parameters(self) -> Json:
+        """As they are now: a cell may have filled in one that was left empty."""
+        return {name: self.variables[name] for name in self._names if name in self.variables}
+
+    def deployments(self, *, tracing: bool = False) -> "list[Deployment]":
         """`Notes.deployments`, by this notebook's parameters."""
-        own = {name: self.variables[name] for name in self._names}
+        own = self.parameters
         limits = {name: own[name] for name in ("cpu_threads", "timeout_seconds") if name in own}
         return self.notes.deployments(
-            own["target"], own.get("backend", ""), tracing=tracing, **limits
+            own.get("target", ""), own.get("backend", ""), tracing=tracing, **limits
         )
 
     def show(self, title: str, exhibit: Any, report: bool = True) -> None:
@@ -66,11 +77,11 @@ class Step:
             self._exhibits[title] = markup
 
     def finish(self, **facts: Any) -> None:
-        """Leave this notebook's note. Widgets may have changed the parameters, so read them now."""
-        used = {name: self.variables[name] for name in self._names}
-        for name in ("workspace", "run_id"):
-            used.pop(name, None)
-        note = {"parameters": used, "facts": facts, "exhibits": list(self._exhibits.values())}
+        """Leave this notebook's note."""
+        used = {n: v for n, v in self.parameters.items() if n not in ("workspace", "run_id")}
+        exhibits = list(self._exhibits.values())
+        now = datetime.now(UTC).isoformat(timespec="seconds")
+        note = {"time": now, "parameters": used, "facts": facts, "exhibits": exhibits}
         with self.workspace.lock("notes"):
             self.notes.put(self.name, note)
 
@@ -81,10 +92,18 @@ class Step:
             raise CookbookError(problem)
 
 
-def _leave_the_notebooks_folder(folder: str) -> None:
-    # JupyterLab starts a kernel beside its notebook, and `make run` at the top of the checkout.
+def _refuse_lookalikes(names: list[str], valid: list[str]) -> None:
+    """papermill would only warn of a misspelt parameter, or of another notebook's."""
+    for name in names:
+        if name not in valid and difflib.get_close_matches(name.lower(), parameters.KINDS, 1, 0.75):
+            problem = unknown_name("parameter", name, valid)
+            raise CookbookError(f"{problem} In JupyterLab, rename it and restart the kernel.")
+
+
+def _leave_the_notebooks_folder() -> None:
+    """JupyterLab starts a kernel beside its notebook. Paths should mean what they do to `make`."""
     here = Path.cwd()
-    if folder == "workspace" and here.name == "notebooks" and (here.parent / "Makefile").is_file():
+    if here.name == "notebooks" and (here.parent / "Makefile").is_file():
         os.chdir(here.parent)
 
 

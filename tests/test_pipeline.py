@@ -84,7 +84,9 @@ def test_a_mistake_is_refused_before_any_notebook_starts(tmp_path, arguments, me
 
 def test_a_notebook_that_is_run_too_early_names_the_one_before(tmp_path):
     result = nbhelpers("run", "--workspace", tmp_path, "--only", "build", expect=1)
-    assert "Run 02_export first" in result.stderr and "03_build.ipynb" in result.stderr
+    assert (
+        "Run 01_setup, then 02_export first" in result.stderr and "03_build.ipynb" in result.stderr
+    )
     assert summary_of(tmp_path)["status"] == "failed"
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from nbhelpers._core.console import shorten, size_text
 from nbhelpers._core.errors import CookbookError
 from nbhelpers._core.textfile import read_text
-from nbhelpers.workspace import Workspace, read_json, write_atomically
+from nbhelpers.workspace import Workspace, write_atomically
 
 MAX_LOG_BYTES = 50_000_000
 
@@ -21,18 +21,20 @@ def run(arguments: Namespace) -> int:
     """Run the notebooks 01 to 05, or those named with --only."""
     from nbhelpers import parameters
     from nbhelpers.cli import pipeline, report
+    from nbhelpers.notes import Notes
 
     given = {n: v for path in arguments.file for n, v in parameters.read_yaml(path).items()}
     given |= dict(arguments.parameter)
     flags = {name: getattr(arguments, name) for name in ("model", "target", "recipe", "workspace")}
     given |= {name: value for name, value in flags.items() if value is not None}
-    folder = parameters.filled_text("workspace", given.pop("workspace", "workspace"))
+    where = parameters.convert({"workspace": given.pop("workspace", "workspace")}, ["workspace"])
     only = [step.strip() for steps in arguments.only for step in steps.split(",")]
-    executed = pipeline.run(folder, given, only)
-    root = Workspace(folder).root
+    executed = pipeline.run(where["workspace"], given, only)
+    workspace = Workspace(where["workspace"])
     if not only or "deploy" in only:
-        print(f"\n{report.headline(read_json(root / 'summary.json'))}")
-    print(f"Report: {shorten(root / 'report.html')}\nExecuted notebooks: {shorten(executed)}")
+        print(f"\n{report.headline(Notes(workspace, executed.name).all())}")
+    print(f"Report: {shorten(workspace.root / 'report.html')}")
+    print(f"Executed notebooks: {shorten(executed)}")
     return 0
 
 
@@ -128,11 +130,12 @@ def report(arguments: Namespace) -> int:
     from nbhelpers.cli.report import write
     from nbhelpers.notes import Notes
 
-    workspace = Workspace(arguments.workspace)
-    if not (notes := Notes(workspace).all()):
+    notes = Notes(Workspace(arguments.workspace))
+    if not (notes.all() or notes.failure()):
         raise CookbookError(f"No notebook has run in {arguments.workspace}. Start with 01_setup.")
-    write(workspace, notes)
-    print(shorten(workspace.root / "report.html"))
+    with notes.workspace.lock("notes"):
+        write(notes)
+    print(shorten(notes.workspace.root / "report.html"))
     return 0
 
 

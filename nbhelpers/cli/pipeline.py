@@ -11,33 +11,27 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import nbformat
-
 from nbhelpers import parameters
 from nbhelpers._core.console import STATUS_FILE_VARIABLE, shorten
 from nbhelpers._core.errors import CookbookError, unknown_name
 from nbhelpers.cli import report
-from nbhelpers.notes import FOUNDATIONS, MAIN_JOB, STEPS, Notes, notebook_name
-from nbhelpers.step import assigned_names
+from nbhelpers.notes import (
+    FOUNDATIONS,
+    MAIN_JOB,
+    NOTEBOOKS,
+    STEPS,
+    Notes,
+    declared,
+    notebook_name,
+    notebook_path,
+)
 from nbhelpers.workspace import Json, Workspace, unique_name
 
-# A wheel carries the notebooks inside the package; a checkout has them beside it.
-_PACKAGE = Path(__file__).parents[1]
-NOTEBOOKS = next(p for p in (_PACKAGE / "notebooks", _PACKAGE.parent / "notebooks") if p.is_dir())
 RESERVED = ("workspace", "run_id")
 
 
-def notebook_path(step: str) -> Path:
-    return NOTEBOOKS / f"{notebook_name(step)}.ipynb"
-
-
 def defaults(step: str) -> Json:
-    """The literals in a notebook's parameters cell."""
-    cells = nbformat.read(notebook_path(step), as_version=4).cells
-    (source,) = [cell.source for cell in cells if "parameters" in cell.metadata.get("tags", [])]
-    values: Json = {}
-    exec(source, {}, values)
-    return {name: values[name] for name in assigned_names(source) if name not in RESERVED}
+    return {name: value for name, value in declared(step).items() if name not in RESERVED}
 
 
 def checked(given: Mapping[str, Any]) -> Json:
@@ -65,12 +59,17 @@ def run(folder: str | Path, given: Mapping[str, Any], only: Sequence[str] = ()) 
     shared, own = Notes(workspace), Notes(workspace, run_id)
     with workspace.lock("notes"):
         inherited = shared.all()
-    _refuse_unused(values, steps, inherited)
-    for step, note in inherited.items():
-        if step in FOUNDATIONS or step not in steps:
-            own.put(step, note)
+        _refuse_unused(values, steps, inherited)
+        for step, note in inherited.items():
+            if step in FOUNDATIONS or step not in steps:
+                own.put(step, note)
+            else:
+                shared.drop(step)
+        # Written now, because a run that is killed gets no last word.
+        shared.set_failure(steps[0], "The run has not finished: it is still going, or was killed.")
+        report.write(shared)
     done: list[str] = []
-    failure: str | None = "The run was interrupted."
+    failure = "The run was interrupted."
     try:
         for step in steps:
             print(f"{notebook_name(step)} ...", flush=True)
@@ -79,12 +78,11 @@ def run(folder: str | Path, given: Mapping[str, Any], only: Sequence[str] = ()) 
                 execute(workspace, run_id, step, values)
             done.append(step)
             print(f"{notebook_name(step)} done in {time.monotonic() - start:.0f} s", flush=True)
-        failure = None
-    except CookbookError as error:
+    except (CookbookError, OSError) as error:
         failure = str(error)
         raise
     finally:
-        _publish(workspace, own, inherited, [s for s in steps if s not in done], failure)
+        _publish(own, steps, done, failure)
     return own.folder
 
 
@@ -136,22 +134,30 @@ def _refuse_unused(values: Json, steps: list[str], notes: dict[str, Json]) -> No
             )
 
 
-def _publish(
-    workspace: Workspace,
-    own: Notes,
-    inherited: dict[str, Json],
-    unfinished: list[str],
-    failure: str | None,
-) -> None:
-    notes, shared = own.all(), Notes(workspace)
-    with workspace.lock("notes"):
-        for step, note in notes.items():
-            if step in FOUNDATIONS or note != inherited.get(step):
+def _publish(own: Notes, steps: list[str], done: list[str], failure: str) -> None:
+    """Share the notes that this run made, unless another run has replaced what they rest on."""
+    shared = Notes(own.workspace)
+
+    def footing(notes: Notes, step: str) -> list[Any]:
+        return [(notes.get(s) or {}).get("facts") for s in FOUNDATIONS[: STEPS.index(step)]]
+
+    with own.workspace.lock("notes"):
+        for step in steps:
+            # A step that judges leaves its note and then fails; an unfinished foundation's is old.
+            if not (note := own.get(step)) or (step in FOUNDATIONS and step not in done):
+                continue
+            if footing(own, step) == footing(shared, step):
                 shared.put(step, note)
-        # What an earlier run left for a step that failed now is not this run's result.
-        stale = [step for step in unfinished if notes.get(step) == inherited.get(step)]
-        current = {step: note for step, note in shared.all().items() if step not in stale}
-        report.write(workspace, current, failure)
+            else:
+                print(
+                    f"Another run changed what {notebook_name(step)} used, so the workspace's "
+                    f"report leaves it out. Its results are in {shorten(own.folder)}."
+                )
+        if done == steps:
+            shared.drop("failure")
+        else:
+            shared.set_failure(steps[len(done)], failure)
+        report.write(shared)
 
 
 @contextmanager

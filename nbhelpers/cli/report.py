@@ -1,9 +1,11 @@
 """The last run for scripts (`summary.json`) and for people (`report.html`)."""
 
+from datetime import UTC, datetime
+
 import jinja2
 
-from nbhelpers.notes import notebook_name
-from nbhelpers.workspace import Json, Workspace, write_atomically, write_json
+from nbhelpers.notes import FOUNDATIONS, STEPS, Notes, notebook_name
+from nbhelpers.workspace import Json, write_atomically, write_json
 
 PAGE = jinja2.Environment(autoescape=True).from_string("""<!doctype html>
 <html lang="en"><meta charset="utf-8">
@@ -20,9 +22,11 @@ pre, .status { padding: .7rem 1rem; background: #f4f5f7; white-space: pre-wrap }
 .ok { border-left: 4px solid #2a7d4f } .failed { border-left: 4px solid #b3261e }
 </style>
 <h1>{{ summary.model or "Run report" }}</h1>
+<p>Written at {{ summary.time }}</p>
 <p class="status {{ summary.status }}">{{ summary.error or headline }}</p>
-{% for name, exhibits in sections %}<h2>{{ name }}</h2>
-{% for exhibit in exhibits %}<section>{{ exhibit | safe }}</section>
+{% for name, note in sections %}<h2>{{ name }}</h2>
+{% if note.time %}<p>Finished at {{ note.time }}</p>{% endif %}
+{% for exhibit in note.exhibits %}<section>{{ exhibit | safe }}</section>
 {% endfor %}{% endfor %}</html>
 """)
 
@@ -33,7 +37,9 @@ def summarize(notes: dict[str, Json], failure: str | None = None) -> Json:
     runs = facts.get("deploy", {}).get("runs", [])
     if not failure and any(run.get("check") == "failed" for run in runs):
         failure = "An answer failed its check: see 04_deploy."
+    failure = failure or facts.get("compare", {}).get("problem")
     return {
+        "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "status": "failed" if failure else "ok",
         "error": failure,
         "model": programs[0]["model"] if programs else facts.get("setup", {}).get("name"),
@@ -41,22 +47,29 @@ def summarize(notes: dict[str, Json], failure: str | None = None) -> Json:
         "runs": runs,
         "profile": facts.get("profile"),
         "quality": facts.get("quality", {}).get("recipes"),
+        "compare": facts.get("compare"),
     }
 
 
-def headline(summary: Json) -> str:
-    for run in summary["runs"]:
+def headline(notes: dict[str, Json]) -> str:
+    for run in summarize(notes)["runs"]:
         if run["name"] == "chat":
             rate = run["metrics"]["decode_tokens_per_second"]
             speed = f", {rate:.1f} tokens/s" if rate else ""
             origin = "{recipe} · {backend} · {target}".format_map(run)
-            return f"Answer: {run['text']}\n({origin}{speed}; answer check: {run['check']})"
+            return (
+                f"Question: {notes['deploy']['parameters']['prompt']}\nAnswer: {run['text']}\n"
+                f"({origin}{speed}; stopped by: {run['stop_reason']}; answer check: {run['check']})"
+            )
     return "Every step that was asked for finished."
 
 
-def write(workspace: Workspace, notes: dict[str, Json], failure: str | None = None) -> None:
-    summary = summarize(notes, failure)
-    sections = [(notebook_name(step), note["exhibits"]) for step, note in notes.items()]
-    write_json(workspace.root / "summary.json", summary)
-    page = PAGE.render(summary=summary, headline=headline(summary), sections=sections)
-    write_atomically(workspace.root / "report.html", page)
+def write(shared: Notes) -> None:
+    notes, failure = shared.all(), shared.failure() or {}
+    if failure.get("step") in FOUNDATIONS:  # from there on, the notes are an earlier run's
+        notes = {s: notes[s] for s in STEPS[: STEPS.index(failure["step"])] if s in notes}
+    summary = summarize(notes, failure.get("error"))
+    sections = [(notebook_name(step), note) for step, note in notes.items()]
+    write_json(shared.workspace.root / "summary.json", summary)
+    page = PAGE.render(summary=summary, headline=headline(notes), sections=sections)
+    write_atomically(shared.workspace.root / "report.html", page)
