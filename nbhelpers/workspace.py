@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -101,16 +102,28 @@ class Artifact:
     def sha256(self, name: str) -> str:
         return self.record["files"][name]["sha256"]
 
-    def damaged_files(self) -> list[str]:
-        """Files that changed since they were recorded. Only those touched since are hashed."""
-        recorded_at = (self.folder / RECORD).stat().st_mtime_ns
+    def damaged_files(self, by_content: bool = True) -> list[str]:
+        """Files that differ from their record: by their hash, or else only by their size."""
         return [
             name
             for name, recorded in self.record["files"].items()
             if not (path := self.folder / name).is_file()
-            or path.stat().st_size != recorded["bytes"]
-            or (path.stat().st_mtime_ns > recorded_at and file_sha256(path) != recorded["sha256"])
+            or (status := path.stat()).st_size != recorded["bytes"]
+            or (by_content and _hash_once(path, status.st_ctime_ns) != recorded["sha256"])
         ]
+
+    def verify(self) -> None:
+        """Call this before a file is run, trusted or handed on. Damage can keep a time stamp."""
+        if damaged := self.damaged_files():
+            raise CookbookError(
+                f"{shorten(self.folder / damaged[0])} is damaged: its content is not what was "
+                "written. Run the notebooks again from 01_setup, and it will be made anew."
+            )
+
+
+@cache
+def _hash_once(path: Path, _changed_at: int) -> str:
+    return file_sha256(path)
 
 
 class Workspace:
@@ -161,7 +174,7 @@ class Workspace:
         """
         folder = self._folder(kind, label, inputs)
         with self.lock(f"{kind}-{folder.name}"):
-            if artifact := self._whole(folder):
+            if (artifact := self._whole(folder)) and not artifact.damaged_files():
                 return artifact
             partial = folder.with_name(f".{folder.name}.partial")
             shutil.rmtree(partial, ignore_errors=True)
@@ -184,7 +197,7 @@ class Workspace:
         if not (folder / RECORD).is_file():
             return None
         artifact = Artifact(folder, read_json(folder / RECORD))
-        return None if artifact.damaged_files() else artifact
+        return None if artifact.damaged_files(by_content=False) else artifact
 
 
 def _describe_files(folder: Path) -> Json:

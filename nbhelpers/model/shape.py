@@ -73,6 +73,9 @@ class Shape:
         block = sum(math.prod(sizes) for sizes in self.block_linears.values())
         return self.n_layers * block + self.embedding_weights
 
+    def has_rope(self, layer: int) -> bool:
+        return not self.no_rope_interval or (layer + 1) % self.no_rope_interval != 0
+
     def kv_cache_bytes(self, context_length: int) -> int:
         return 2 * self.n_layers * context_length * self.n_kv_heads * self.head_dim * 4
 
