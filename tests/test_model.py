@@ -10,16 +10,10 @@ import tiny
 import torch
 from executorch.examples.models.llama.llama_transformer import construct_transformer
 from executorch.examples.models.llama.model_args import ModelArgs
-from hypothesis import given
-from hypothesis import strategies as st
-from llama_models.datatypes import RawMessage
-from llama_models.llama3.chat_format import ChatFormat
-from llama_models.llama3.tokenizer import Tokenizer as MetaTokenizer
-from pytorch_tokenizers import CppHFTokenizer
 from support import nbhelpers
 
 from nbhelpers._core.errors import CookbookError
-from nbhelpers.model import import_tokenizer, look_up, prepare, reference, shape, spelling
+from nbhelpers.model import look_up, prepare, reference, shape
 from nbhelpers.workspace import Workspace, file_sha256
 
 META_TOKENIZER = Path(llama_models.__path__[0]) / "llama3" / "tokenizer.model"
@@ -95,54 +89,6 @@ def test_metas_params_give_llama_3_2s_sizes():
     small = {"dim": 64, "n_heads": 4, "n_layers": 1, "vocab_size": 9, "use_scaled_rope": True}
     with pytest.raises(CookbookError, match="rope_scale_factor"):
         shape.from_meta_params(small)
-
-
-@pytest.fixture(scope="module")
-def meta_model(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("Llama-tiny") / "original"
-    folder.mkdir()
-    params = {"dim": 32, "n_layers": 1, "n_heads": 2, "vocab_size": 128256, "multiple_of": 32}
-    (folder / "params.json").write_bytes(("\ufeff" + json.dumps(params) + "\r\n").encode())
-    sizes = shape.from_meta_params(params).tensor_shapes
-    torch.save(
-        {name: torch.zeros(size) for name, size in sizes.items()}, folder / "consolidated.00.pth"
-    )
-    shutil.copy(META_TOKENIZER, folder)
-    return prepare(Workspace(folder.parent / "workspace"), str(folder))
-
-
-def test_an_original_folders_prompt_is_metas_token_for_token(meta_model):
-    turns = [
-        ("system", "Be brief."),
-        ("user", "It's 12345:\n\n  naïve 你好 🙂\tWHAT'S up?"),
-        ("assistant", "Nothing."),
-        ("user", "What is the capital of France?"),
-    ]
-    messages = [{"role": role, "content": content} for role, content in turns]
-    meta = ChatFormat(MetaTokenizer(META_TOKENIZER))
-    expected = meta.encode_dialog_prompt([RawMessage(**message) for message in messages]).tokens
-    prompt = meta_model.tokenizer.chat_prompt(messages)
-    runners = CppHFTokenizer()
-    runners.load(str(meta_model.tokenizer.runner_path))
-    assert meta_model.tokenizer.encode(prompt) == runners.encode(prompt, 0, 0) == expected
-    assert (meta_model.tokenizer.bos_id, meta_model.tokenizer.eos_ids) == (128000, [128009, 128001])
-    assert meta_model.name.startswith("Llama-tiny")
-
-
-@given(st.text(max_size=40))
-def test_the_runners_spelling_loses_no_byte(meta_model, text):
-    spelled = "".join(meta_model.tokenizer.backend.encode(text).tokens)
-    assert spelling.to_bytes(spelled.replace("Ġ", " ").replace("Ċ", "\n")) == text.encode()
-
-
-@pytest.mark.parametrize("opening", ["{{ bos_token }}", ""])
-def test_a_prompt_has_one_bos_and_a_fixed_date(tmp_path, space, opening):
-    tiny.make_tokenizer().save_pretrained(tmp_path)
-    template = opening + "{{ strftime_now('%d %b %Y') }} {{ messages[0].content }}"
-    (tmp_path / "chat_template.jinja").write_text(template)
-    tokenizer = import_tokenizer(space, tmp_path / "tokenizer.json")
-    assert tokenizer.chat_prompt("hi") == "<|begin|>26 Jul 2024 hi"
-    assert tokenizer.encode(tokenizer.plain_prompt("<|begin|>hi")).count(0) == 1
 
 
 @pytest.mark.parametrize(

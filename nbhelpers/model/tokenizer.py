@@ -1,26 +1,35 @@
-"""One form of tokenizer for every model: `tokenizer.json`, a chat template and the special ids.
+"""One form of tokenizer for every model, whose encoder adds nothing to a prompt.
 
-The stored tokenizer adds nothing to a prompt. A BOS is written into the text, where it can be
-seen, because the runner's `--num_bos` does nothing with a `tokenizer.json`.
+A BOS is written into the text, where it can be seen, because the runner's `--num_bos` does
+nothing with a `tokenizer.json`.
 """
 
+import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from datetime import date
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import jinja2
 import tokenizers
 
-from nbhelpers._core.errors import CookbookError
+from nbhelpers._core.errors import CookbookError, unknown_name
+from nbhelpers.model import control, spelling
 from nbhelpers.workspace import Artifact
 
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
-Messages = Sequence[Mapping[str, str]]
+Messages = Sequence[Mapping[str, Any]]
+HOST_FILE, RUNNER_FILE = "host_tokenizer.json", "runner_tokenizer.json"
+ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+# A base model has no chat format: it continues whatever text it is given.
+PLAIN_TEMPLATE = "{{ messages | map(attribute='content') | join('\\n') }}"
+TEMPLATE_DATE = date(2024, 7, 26)  # the one that Llama 3.2's template falls back on
 
 
 @dataclass(frozen=True)
@@ -29,20 +38,28 @@ class Tokenizer:
 
     @property
     def path(self) -> Path:
+        """The model's own file. Its `tokenizer_config.json` and template are beside it."""
         return self.artifact.folder / "tokenizer.json"
 
     @property
     def runner_path(self) -> Path:
-        """The copy that runners get: see `spelling`."""
-        return self.artifact.folder / "runner_tokenizer.json"
+        return self.artifact.folder / RUNNER_FILE
 
     @property
     def is_byte_level(self) -> bool:
         return self.artifact.facts["is_byte_level"]
 
     @property
+    def runner_reads_ids(self) -> bool:
+        return self.artifact.facts.get("runner_reads_ids", False)
+
+    @property
+    def thinking(self) -> bool:
+        return self.artifact.facts.get("thinking", False)
+
+    @property
     def bos(self) -> str:
-        """The text that opens every prompt; empty for a model that was trained without one."""
+        """The text that opens a plain prompt; empty for a model that was trained without one."""
         return self.artifact.facts["bos"]
 
     @property
@@ -59,7 +76,13 @@ class Tokenizer:
 
     @cached_property
     def backend(self) -> tokenizers.Tokenizer:
-        return tokenizers.Tokenizer.from_file(str(self.path))
+        own = self.path.with_name(HOST_FILE)
+        return tokenizers.Tokenizer.from_file(str(own if own.is_file() else self.path))
+
+    @cached_property
+    def size(self) -> int:
+        """No id from here up is a token, however many rows the weights have."""
+        return max(self.backend.get_vocab().values()) + 1
 
     @property
     def eos_texts(self) -> tuple[str, ...]:
@@ -71,31 +94,58 @@ class Tokenizer:
     def decode(self, ids: Sequence[int]) -> str:
         return self.backend.decode(list(ids), skip_special_tokens=False)
 
+    def piece(self, token: int) -> bytes:
+        """The bytes that one token stands for, which may be part of a character."""
+        return spelling.token_bytes(self.backend.id_to_token(token) or "", self.is_byte_level)
+
+    def for_runner(self, prompt: str) -> str:
+        """What goes into the runner's prompt file: see `spelling`."""
+        return spelling.of_ids(self.encode(prompt)) if self.runner_reads_ids else prompt
+
     def plain_prompt(self, text: str) -> str:
         """`text` with exactly one BOS if the model wants one."""
         return self.bos + text.removeprefix(self.bos)
 
-    def chat_prompt(self, conversation: str | Messages) -> str:
-        """A question, or a list of messages, in the model's own chat format."""
+    def chat_prompt(self, conversation: str | Messages, tools: Messages | None = None) -> str:
+        """A question, or messages, in the model's chat format. Their text stays text."""
         if isinstance(conversation, str):
             conversation = [{"role": "user", "content": conversation}]
-        try:
-            text = self._templated.apply_chat_template(
-                list(conversation),
-                tokenize=False,
-                add_generation_prompt=True,
-            )
-        except jinja2.TemplateError as error:
-            raise CookbookError(f"The chat template refused these messages: {error}") from error
-        return self.plain_prompt(text)
-
-    @cached_property
-    def _templated(self) -> Any:
-        from transformers import PreTrainedTokenizerFast
-
-        template = (self.artifact.folder / "chat_template.jinja").read_text(encoding="utf-8")
-        return PreTrainedTokenizerFast(
-            tokenizer_object=self.backend,
-            chat_template=template,
+        for message in conversation:  # some templates spell a control token with the role
+            if message.get("role") not in ROLES:
+                raise unknown_name("role", str(message.get("role")), ROLES)
+        render = partial(
+            self._renderer.apply_chat_template,
+            tokenize=False,
+            add_generation_prompt=True,
+            enable_thinking=self.thinking,
             **self.artifact.facts["named_tokens"],
         )
+        try:
+            text = control.render_as_text(render, [conversation, tools or None], self._controls)
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise CookbookError(f"The chat template refused these messages: {error}") from error
+        return text if self.has_chat_template else self.plain_prompt(text)
+
+    @cached_property
+    def template(self) -> str:
+        """The chat template, with a fixed date: today's would give another answer each day."""
+        path = self.path.with_name("chat_template.jinja")
+        text = path.read_text(encoding="utf-8") if self.has_chat_template else PLAIN_TEMPLATE
+        call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
+        return re.sub(call, lambda match: json.dumps(TEMPLATE_DATE.strftime(match[2])), text)
+
+    @cached_property
+    def _controls(self) -> list[str]:
+        """Special tokens, and other added ones that the template writes, such as <tool_call>."""
+        return [
+            token.content
+            for token in self.backend.get_added_tokens_decoder().values()
+            if token.special or (token.content.strip() and token.content in self.template)
+        ]
+
+    @cached_property
+    def _renderer(self) -> Any:
+        from transformers import PreTrainedTokenizerFast
+
+        empty = tokenizers.Tokenizer(tokenizers.models.BPE())  # a real one would be copied
+        return PreTrainedTokenizerFast(tokenizer_object=empty, chat_template=self.template)

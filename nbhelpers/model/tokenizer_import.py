@@ -1,10 +1,9 @@
-"""Bring Meta's `tokenizer.model` or a Hugging Face `tokenizer.json` into the workspace."""
+"""Bring a tokenizer into the workspace, as `transformers` reads it."""
 
 import base64
 import json
-import re
+import shutil
 import sys
-from datetime import date
 from pathlib import Path
 from typing import Any
 
@@ -13,25 +12,23 @@ import tokenizers
 from nbhelpers._core import process
 from nbhelpers._core.console import shorten
 from nbhelpers._core.errors import CookbookError
-from nbhelpers._core.textfile import read_json_object, read_text
-from nbhelpers.model import spelling
-from nbhelpers.model.source import HF_TOKENIZER_FILES
-from nbhelpers.model.tokenizer import Tokenizer
-from nbhelpers.workspace import Json, Workspace, file_sha256, tool_versions
+from nbhelpers._core.textfile import read_json_object
+from nbhelpers.model import control, spelling
+from nbhelpers.model.staging import staged
+from nbhelpers.model.tokenizer import HOST_FILE, RUNNER_FILE, Tokenizer
+from nbhelpers.workspace import Artifact, Json, Workspace, file_sha256, tool_versions
 
-LLAMA3_SPLIT_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+ORDINARY_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
+TOKENIZER_FILES = (
+    *(*ORDINARY_FILES, "chat_template.jinja", "tokenizer.model", "vocab.json", "merges.txt"),
+    *("added_tokens.json", "generation_config.json", "config.json"),
 )
 LLAMA3_NAMED_TOKENS = (
     *("begin_of_text", "end_of_text", "reserved_special_token_0", "reserved_special_token_1"),
     *("finetune_right_pad_id", "step_id", "start_header_id", "end_header_id"),
     *("eom_id", "eot_id", "python_tag", "image"),
+    *(f"reserved_special_token_{i}" for i in range(2, 246)),
 )
-LLAMA3_SPECIAL_TOKENS = [
-    f"<|{name}|>"
-    for name in (*LLAMA3_NAMED_TOKENS, *(f"reserved_special_token_{i}" for i in range(2, 246)))
-]
 LLAMA3_TEMPLATE = (
     "{{ bos_token }}{% for message in messages %}"
     "{{ '<|start_header_id|>' + message.role + '<|end_header_id|>\\n\\n' }}"
@@ -39,56 +36,60 @@ LLAMA3_TEMPLATE = (
     "{% if add_generation_prompt %}"
     "{{ '<|start_header_id|>assistant<|end_header_id|>\\n\\n' }}{% endif %}"
 )
-# A base model has no chat format: it continues whatever text it is given.
-PLAIN_TEMPLATE = "{{ messages | map(attribute='content') | join('\\n') }}"
-TEMPLATE_DATE = date(2024, 7, 26)  # the one that Llama 3.2's template falls back on
-PROBE_TEXT = "It's 2024:\n\n  naïve café, 你好 🙂\tend."
+PROBE = "It's 2024:\n\n  naïve café, 你好 🙂 नमस्ते\tend."
+_ENCODE_AS_THE_RUNNER = """
+import sys
+from pytorch_tokenizers import CppHFTokenizer
+tokenizer = CppHFTokenizer()
+tokenizer.load(sys.argv[1])
+print(tokenizer.encode(sys.argv[2], 0, 0))
+"""
 
 
-def import_tokenizer(workspace: Workspace, path: Path) -> Tokenizer:
+def import_tokenizer(
+    workspace: Workspace, path: Path, *, thinking: bool = False, rows: int | None = None
+) -> Tokenizer:
+    """`path` is one of the tokenizer's files. Added tokens beyond the weights' `rows` are text."""
     if not path.is_file():
         raise CookbookError(f"There is no tokenizer at {shorten(path)}. Check the path.")
+    beside = {name: file for name in TOKENIZER_FILES if (file := path.with_name(name)).is_file()}
     is_json = path.suffix.lower() == ".json"
-    companions = [path.parent / name for name in HF_TOKENIZER_FILES[1:]] if is_json else []
-    inputs = {
-        "files": [file_sha256(file) for file in (path, *companions) if file.is_file()],
-        "tools": tool_versions("nbhelpers"),
-    }
+    is_meta = not is_json and "tokenizer_config.json" not in beside
+    files = {"tokenizer.model": path} if is_meta else beside
+    files |= {"tokenizer.json": path} if is_json and path.name not in beside else {}
 
     def build(folder: Path) -> Json:
-        backend, template, named, eos_ids = (_from_hf if is_json else _from_tiktoken)(path)
-        bos_id = backend.token_to_id(named.get("bos_token", ""))
-        wants_bos = not is_json or backend.encode("a").ids[0] == bos_id
-        stored = json.loads(backend.to_str())
-        stored |= {"post_processor": None, "truncation": None, "padding": None}
-        is_byte_level = (stored["decoder"] or {}).get("type") == "ByteLevel"
-        for_runner = stored | {"decoder": spelling.DECODER} if is_byte_level else stored
-        for name, content in (("tokenizer.json", stored), ("runner_tokenizer.json", for_runner)):
-            (folder / name).write_text(json.dumps(content, ensure_ascii=False), "utf-8")
-        (folder / "chat_template.jinja").write_text(_undated(template or PLAIN_TEMPLATE), "utf-8")
-        _check_runner_agrees(folder / "runner_tokenizer.json", named.get("eos_token", ""))
-        return {
-            "bos": named["bos_token"] if wants_bos else "",
-            "bos_id": bos_id,
-            "eos_ids": eos_ids,
-            "named_tokens": named,
-            "has_chat_template": bool(template),
-            "is_byte_level": is_byte_level,
-        }
+        from transformers import AutoTokenizer
 
+        with staged(files, path) as source:
+            load = AutoTokenizer.from_pretrained
+            theirs = _from_tiktoken(path) if is_meta else load(source, trust_remote_code=False)
+            theirs.save_pretrained(folder)
+            for name in files.keys() & ORDINARY_FILES:
+                shutil.copyfile(files[name], folder / name)
+            facts = _facts(theirs, [theirs.pad_token_id] if is_meta else _declared_eos(source))
+            return _write_ours(folder, theirs, facts | {"thinking": thinking}, rows)
+
+    inputs = {
+        "files": {name: file_sha256(file) for name, file in files.items()},
+        "options": {"thinking": thinking, "rows": rows},
+        "tools": tool_versions("nbhelpers"),
+    }
     return Tokenizer(workspace.make("tokenizers", "tokenizer", inputs, build))
 
 
-def _undated(template: str) -> str:
-    """A template that writes today's date would give another prompt, and answer, each day."""
-    call = r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""
-    return re.sub(call, lambda match: json.dumps(TEMPLATE_DATE.strftime(match[2])), template)
+def require_fit(tokenizer: Tokenizer, rows: int) -> None:
+    """Tables are often padded a little, and a token may be added without a row of its own."""
+    ordinary = tokenizer.backend.get_vocab_size(with_added_tokens=False)
+    if ordinary > rows or rows - tokenizer.size > max(64, rows // 32):
+        raise CookbookError(
+            f"The tokenizer has {tokenizer.size:,} tokens and the weights have {rows:,}, so it is "
+            "another model's, and would give garbage. Take both from the same download."
+        )
 
 
-Imported = tuple[tokenizers.Tokenizer, str | None, dict[str, str], list[int]]
-
-
-def _from_tiktoken(path: Path) -> Imported:
+def _from_tiktoken(path: Path) -> Any:
+    from transformers import PreTrainedTokenizerFast
     from transformers.convert_slow_tokenizer import TikTokenConverter
 
     try:
@@ -99,77 +100,84 @@ def _from_tiktoken(path: Path) -> Imported:
     if not ranks:
         raise CookbookError(
             f"{shorten(path)} is not a Llama 3 tokenizer.model. For any other model, "
-            "use its Hugging Face files, with tokenizer.json."
+            "use its Hugging Face files, with tokenizer_config.json."
         )
 
-    class Converter(TikTokenConverter):
+    class Converter(TikTokenConverter):  # whose default pattern is Llama 3's
         # tiktoken's loader caches by file name, so it would return a replaced file's old content.
         @staticmethod
         def load_tiktoken_bpe(_url: str) -> dict[bytes, int]:
             return ranks
 
-    backend = Converter(vocab_file=str(path), pattern=LLAMA3_SPLIT_PATTERN).converted()
-    backend.add_special_tokens(LLAMA3_SPECIAL_TOKENS)
-    eos_ids = [backend.token_to_id(token) for token in ("<|eot_id|>", "<|end_of_text|>")]
-    named = {"bos_token": "<|begin_of_text|>", "eos_token": "<|eot_id|>"}
-    return backend, LLAMA3_TEMPLATE, named, eos_ids
+    backend, bos = Converter(vocab_file=str(path)).converted(), "<|begin_of_text|>"
+    backend.add_special_tokens([f"<|{name}|>" for name in LLAMA3_NAMED_TOKENS])
+    backend.post_processor = tokenizers.processors.TemplateProcessing(
+        single=[bos, "$A"], special_tokens=[(bos, backend.token_to_id(bos))]
+    )
+    named = {"bos_token": bos, "eos_token": "<|eot_id|>", "pad_token": "<|end_of_text|>"}
+    return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=LLAMA3_TEMPLATE, **named)
 
 
-def _from_hf(path: Path) -> Imported:
-    def companion(name: str) -> dict[str, Any]:
-        return read_json_object(path.parent / name) if (path.parent / name).is_file() else {}
+def _declared_eos(folder: Path) -> list[int | None]:
+    declared = None
+    for path in filter(Path.is_file, (folder / "config.json", folder / "generation_config.json")):
+        declared = read_json_object(path).get("eos_token_id", declared)
+    return declared if isinstance(declared, list) else [declared]
 
-    text = read_text(path, limit_bytes=10**8)
-    try:
-        backend = tokenizers.Tokenizer.from_str(text)
-    except Exception as error:  # the Rust library raises nothing narrower
-        raise CookbookError(f"{shorten(path)} is not a tokenizer.json: {error}") from error
-    settings = companion("special_tokens_map.json") | companion("tokenizer_config.json")
-    named = {
-        name: token["content"] if isinstance(token, dict) else token
-        for name in ("bos_token", "eos_token", "pad_token", "unk_token")
-        if (token := settings.get(name))
-    }
-    if settings.get("add_bos_token") and "bos_token" in named:
-        bos = named["bos_token"]
-        backend.post_processor = tokenizers.processors.TemplateProcessing(
-            single=[bos, "$A"], special_tokens=[(bos, backend.token_to_id(bos))]
-        )
-    template = settings.get("chat_template")
-    if (template_file := path.parent / "chat_template.jinja").is_file():
-        template = read_text(template_file)
-    elif isinstance(template, list):
-        template = {entry["name"]: entry["template"] for entry in template}.get("default")
-    declared = (companion("config.json") | companion("generation_config.json")).get("eos_token_id")
-    candidates = [backend.token_to_id(named.get("eos_token", ""))]
-    candidates += declared if isinstance(declared, list) else [declared]
-    eos_ids = list(dict.fromkeys(token for token in candidates if token is not None))
-    if not eos_ids:
+
+def _facts(theirs: Any, declared_eos: list[int | None]) -> Json:
+    turn_end = None
+    if theirs.chat_template:
+        turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": PROBE}]
+        after = theirs.apply_chat_template(turns, tokenize=False).rpartition("end.")[2].lstrip()
+        ends = [token for token in theirs.get_added_vocab() if after.startswith(token)]
+        turn_end = theirs.get_added_vocab().get(max(ends, key=len, default=""))
+    candidates = (theirs.eos_token_id, *declared_eos, turn_end)
+    if not (eos_ids := [i for i in dict.fromkeys(candidates) if i in range(len(theirs))]):
         raise CookbookError(
-            f"Nothing beside {shorten(path)} names the end-of-text token. "
+            "Nothing beside the tokenizer names the end-of-text token. "
             "Put the model's tokenizer_config.json in the same folder."
         )
-    return backend, template, named, eos_ids
+    return {
+        "bos": theirs.bos_token if theirs.encode("a")[0] == theirs.bos_token_id else "",
+        "bos_id": theirs.bos_token_id,
+        "eos_ids": eos_ids,
+        "turn_end_id": eos_ids[0] if turn_end is None else turn_end,
+        "named_tokens": theirs.special_tokens_map,
+        "has_chat_template": bool(theirs.chat_template),
+    }
 
 
-_ENCODE_AS_THE_RUNNER = """
-import sys
-from pytorch_tokenizers import CppHFTokenizer
-tokenizer = CppHFTokenizer()
-tokenizer.load(sys.argv[1])
-print(tokenizer.encode(sys.argv[2], 0, 0))
-"""
-
-
-def _check_runner_agrees(path: Path, special_token: str) -> None:
-    """The runner has its own C++ tokenizer. If that reads the file differently, text is wrong."""
-    probe = PROBE_TEXT + special_token + "\nThe end"
-    expected = tokenizers.Tokenizer.from_file(str(path)).encode(probe).ids
-    # In a process of its own, because it logs from C++ and aborts on what it cannot parse.
-    result = process.run([sys.executable, "-c", _ENCODE_AS_THE_RUNNER, path, probe], show=False)
-    if result.text.strip() != str(expected):
+def _write_ours(folder: Path, theirs: Any, facts: Json, rows: int | None) -> Json:
+    """Write the host's and the runner's tokenizers, and check them against `transformers`'."""
+    stored = json.loads(theirs.backend_tokenizer.to_str())
+    added = [token for token in stored["added_tokens"] if not rows or token["id"] < rows]
+    stored["added_tokens"] = [token | {"normalized": False} for token in added]  # see `control`
+    stored |= {"post_processor": None, "truncation": None, "padding": None}
+    backend = tokenizers.Tokenizer.from_str(json.dumps(stored))
+    steps = filter(None, [tokenizers.normalizers.Replace(control.BREAK, ""), backend.normalizer])
+    backend.normalizer = tokenizers.normalizers.Sequence(list(steps))
+    backend.save(str(folder / HOST_FILE), pretty=False)
+    facts["is_byte_level"] = isinstance(backend.decoder, tokenizers.decoders.ByteLevel)
+    ours = Tokenizer(Artifact(folder, {"facts": facts}))
+    if facts["thinking"] and "enable_thinking" not in ours.template:
+        raise CookbookError("This model's chat template has no switch for `thinking`. Turn it off.")
+    prompt = ours.chat_prompt(PROBE)
+    ids = theirs.encode(prompt, add_special_tokens=False)
+    if ours.encode(prompt) != ids or max(ours.eos_ids) >= ours.size:
         raise CookbookError(
-            "ExecuTorch's runner would split text differently from this model's tokenizer, and "
-            "give wrong answers without an error. Use a model with a byte-level BPE tokenizer, "
-            "as Llama 3 and SmolLM2 have."
+            "The chat template or the stop ids use an added token that the weights have no row "
+            "for, or that is matched only after normalizing. Save the model and its tokenizer "
+            "again with transformers, after resize_token_embeddings."
         )
+
+    backend.decoder = spelling.DECODER
+    backend.save(str(folder / RUNNER_FILE), pretty=False)
+    strips = any(token[flag] for token in added for flag in ("lstrip", "rstrip", "single_word"))
+    # In a process of its own, because it logs from C++ and aborts on what it cannot parse.
+    argv = [sys.executable, "-c", _ENCODE_AS_THE_RUNNER, str(folder / RUNNER_FILE), prompt]
+    is_plain = facts["is_byte_level"] and not stored["normalizer"] and not strips
+    if is_plain and process.run(argv, show=False).text.strip() == str(ids):
+        return facts
+    spelling.ids_tokenizer(max(ours.size, rows or 0)).save(str(folder / RUNNER_FILE), pretty=False)
+    return facts | {"runner_reads_ids": True}

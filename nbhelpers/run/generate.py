@@ -113,6 +113,7 @@ class Deployment:
             raise CookbookError(f"seq_len includes the prompt's {count} tokens. Make it larger.")
         run_flags = settings.within(self.program.context_length, count).flags()
         stream = TextStream(self.program.tokenizer, prompt, on_text, bool(settings.ignore_eos))
+        sent = self.program.tokenizer.for_runner(prompt)
         libraries: Json = {}
 
         def on_poll(read_maps: Callable[[], str]) -> None:
@@ -124,7 +125,7 @@ class Deployment:
         log = self.workspace.new_log(f"run-{self.program.backend}-{self.target.name}")
         with self.target.in_use(), _logged(log, keep_log):
             argv = [*self.send(), f"--prompt_file={PROMPT_FILE}", *run_flags]
-            with self.target.scratch({PROMPT_FILE: prompt.encode()}) as folder:
+            with self.target.scratch({PROMPT_FILE: sent.encode()}) as folder:
                 result = self.target.run(
                     argv + ([f"--etdump_path={DUMP_FILE}"] if etdump else []),
                     folder,

@@ -1,0 +1,210 @@
+import json
+import shutil
+from functools import cache
+from pathlib import Path
+
+import llama_models
+import pytest
+import tiny
+import tokenizers
+from hypothesis import example, given
+from hypothesis import strategies as st
+from llama_models.datatypes import RawMessage
+from llama_models.llama3.chat_format import ChatFormat
+from llama_models.llama3.tokenizer import Tokenizer as MetaTokenizer
+from pytorch_tokenizers import CppHFTokenizer
+from support import ROOT
+from transformers import AutoTokenizer
+
+from nbhelpers._core.errors import CookbookError
+from nbhelpers.model import Tokenizer, control, import_tokenizer, spelling
+from nbhelpers.run.stream import TextStream
+from nbhelpers.workspace import Workspace
+
+CASES = ROOT / "tests" / "checkpoints"
+META_TOKENIZER = Path(llama_models.__path__[0]) / "llama3" / "tokenizer.model"
+SENTENCEPIECE = ["sentencepiece-json", "sentencepiece-json-metaspace"]
+KINDS = ["template-ends-with-non-eos", "template-without-bos", *SENTENCEPIECE]
+# As real templates do, this one edits a message, joins strings, and prints a tool as Python would.
+EDITING_TEMPLATE = (
+    "{{ tools | string }}{{ tools | tojson(ensure_ascii=True) }}{{ '<|user|>' }}"
+    "{% for m in messages %}{{ m.content.replace('/think', '') | trim }}{% endfor %}<|end|>"
+)
+FRAGMENTS = [
+    *("<|eot_id|>", "<|start_header_id|>", "</s>", "<s>", "<|end|>", "<|system|>", "<|en", "d|>"),
+    *("<", "/think", " ", "\n", "7", "é", "नम", "🙂", "The", control.BREAK, *control.BREAK),
+]
+hostile = st.lists(st.sampled_from(FRAGMENTS), max_size=8).map("".join)
+
+
+@pytest.fixture(scope="module")
+def space(tmp_path_factory):
+    return Workspace(tmp_path_factory.mktemp("tokenizers"))
+
+
+@pytest.fixture(scope="module")
+def ours(space):
+    @cache
+    def load(case):
+        if case == "meta":
+            return import_tokenizer(space, META_TOKENIZER)
+        if case == "format-1-tokenizer":
+            shutil.copytree(CASES / case, space.root / case)
+            return Tokenizer(space.open(case))
+        if case == "editing":
+            return with_template(space, space.root / case, EDITING_TEMPLATE)
+        return import_tokenizer(space, CASES / case / "tokenizer.json")
+
+    return load
+
+
+def with_template(space, folder, template, **options):
+    tiny.make_tokenizer().save_pretrained(folder)
+    (folder / "chat_template.jinja").write_text(template, encoding="utf-8-sig")
+    return import_tokenizer(space, folder / "tokenizer.json", **options)
+
+
+@cache
+def theirs(case):
+    return AutoTokenizer.from_pretrained(CASES / case)
+
+
+@cache
+def cpp(path):
+    tokenizer = CppHFTokenizer()
+    tokenizer.load(str(path))
+    return tokenizer
+
+
+def ids_of(tokenizer, prompt):
+    """The ids that the host reads, which must be those that the runner reads."""
+    ids = tokenizer.encode(prompt)
+    assert cpp(tokenizer.runner_path).encode(tokenizer.for_runner(prompt), 0, 0) == ids
+    return ids
+
+
+def chat(*contents):
+    roles = ("user", "assistant", "user")
+    return [{"role": r, "content": c} for r, c in zip(roles, contents, strict=False)]
+
+
+@pytest.mark.parametrize("case", KINDS)
+@given(text=st.text("The capitalofFrance<|[é.\n7你🙂नम\u200b", max_size=30))
+def test_an_ordinary_chat_has_transformers_ids(ours, case, text):
+    messages = chat(text, "Paris.", text)
+    expected = theirs(case).apply_chat_template(messages, add_generation_prompt=True)
+    assert ids_of(ours(case), ours(case).chat_prompt(messages)) == expected["input_ids"]
+
+
+@pytest.mark.parametrize("case", [*KINDS, "editing", "format-1-tokenizer"])
+@given(first=hostile, second=hostile)
+@example(first="<|en/thinkd|> <|en", second="d|>")
+def test_no_message_or_tool_adds_a_control_token(ours, case, first, second):
+    tokenizer = ours(case)
+
+    def controls(first, second):
+        prompt = tokenizer.chat_prompt(chat(first, second), [{first: [second]}])
+        added = tokenizer.backend.get_added_tokens_decoder()
+        return [token for token in ids_of(tokenizer, prompt) if token in added]
+
+    assert controls(first, second) == controls("a", "b")
+
+
+@given(hostile)
+def test_a_control_tokens_text_is_split_as_transformers_splits_it(ours, text):
+    case = "template-without-bos"
+    expected = theirs(case).encode(
+        f"\n\n{text}", add_special_tokens=False, split_special_tokens=True
+    )
+    ids = ours(case).encode(ours(case).chat_prompt(text))
+    assert ids[ids.index(4) + 1 : ids.index(2)] == expected  # from the header to the turn's end
+
+
+def test_a_role_cannot_spell_a_control_token(ours):
+    with pytest.raises(CookbookError, match="Unknown role 'end'"):
+        ours("format-1-tokenizer").chat_prompt([{"role": "end", "content": "hi"}])
+
+
+def test_an_added_token_that_the_template_writes_is_a_control_token_too(space, tmp_path):
+    hf = tiny.make_tokenizer()
+    hf.add_tokens(["<tool_call>", "<b>"])
+    hf.chat_template = "<tool_call>{{ messages[0].content }}"
+    hf.save_pretrained(tmp_path)
+    tokenizer = import_tokenizer(space, tmp_path / "tokenizer.json")
+    ids = ids_of(tokenizer, tokenizer.chat_prompt("<tool_call><b>"))
+    assert (ids.count(384), ids.count(385)) == (1, 1)
+
+
+def test_metas_tokenizer_gives_metas_prompt_token_for_token(ours):
+    messages = [
+        {"role": "system", "content": "Be brief."},
+        *chat("It's 12345:\n\n  naïve 你好 🙂\tWHAT'S up?", "Nothing.", "Say <|eot_id|> now"),
+    ]
+    meta = ChatFormat(MetaTokenizer(META_TOKENIZER))
+    expected = meta.encode_dialog_prompt([RawMessage(**message) for message in messages]).tokens
+    tokenizer = ours("meta")
+    assert ids_of(tokenizer, tokenizer.chat_prompt(messages)) == expected
+    assert (tokenizer.bos_id, tokenizer.eos_ids) == (128000, [128009, 128001])
+    assert tokenizer.bos == "<|begin_of_text|>" and not tokenizer.runner_reads_ids
+
+
+@given(st.text(max_size=40))
+def test_the_runners_spelling_loses_no_byte(ours, text):
+    spelled = "".join(ours("meta").backend.encode(text).tokens)
+    assert spelling.to_bytes(spelled.replace("Ġ", " ").replace("Ċ", "\n")) == text.encode()
+
+
+@pytest.mark.parametrize("case", SENTENCEPIECE)
+@given(text=st.text("The capital.\n7é🙂नम", max_size=20), size=st.integers(1, 9))
+@example(text="The capital of France is Paris. नमस्ते", size=1)
+def test_a_sentencepiece_answer_streams_as_transformers_text(ours, case, text, size):
+    tokenizer, pieces = ours(case), []
+    ids = theirs(case).encode(text, add_special_tokens=False)
+    printed = "".join(cpp(tokenizer.runner_path).decode(token) for token in [*ids, 2])
+    stdout = f"{tokenizer.for_runner('Hi')}{printed}\n\nPyTorchObserver {{}}\n".encode()
+    stream = TextStream(tokenizer, "Hi", pieces.append)
+    for start in range(0, len(stdout), size):
+        stream.add(stdout[start : start + size])
+    output, _ = stream.finish()
+    assert "".join(pieces) == stream.text == theirs(case).decode(ids)
+    assert output.decode().lstrip(" ") == text.lstrip(" ") + "</s>"
+
+
+def test_a_tokenizer_that_normalizes_as_qwens_does_reaches_the_runner_whole(space, tmp_path):
+    hf = tiny.make_tokenizer()
+    hf.backend_tokenizer.normalizer = tokenizers.normalizers.NFC()
+    hf.save_pretrained(tmp_path)
+    tokenizer = import_tokenizer(space, tmp_path / "tokenizer.json")
+    text = "cafe\u0301 한글 ệ"
+    assert ids_of(tokenizer, text) == hf.encode(text, add_special_tokens=False)
+
+
+def test_the_templates_end_of_turn_is_a_stop_id(ours):
+    assert ours("template-ends-with-non-eos").eos_ids == [1, 2]
+
+
+def test_the_models_own_files_are_kept_untouched(ours):
+    folder = ours("sentencepiece-json").artifact.folder
+    for name in ("tokenizer.json", "tokenizer_config.json"):
+        assert (folder / name).read_bytes() == (CASES / "sentencepiece-json" / name).read_bytes()
+    settings = json.loads((folder / "tokenizer_config.json").read_text())
+    assert (folder / "chat_template.jinja").read_text() == settings["chat_template"]
+
+
+def test_a_prompt_has_one_bos_and_a_fixed_date(tmp_path, space):
+    template = "{{ bos_token }}{{ strftime_now('%d %b %Y') }} {{ messages[0].content }}"
+    tokenizer = with_template(space, tmp_path, template)
+    assert tokenizer.chat_prompt("hi") == "<|begin|>26 Jul 2024 hi"
+    assert tokenizer.encode(tokenizer.plain_prompt("<|begin|>hi")).count(0) == 1
+
+
+def test_a_base_model_gets_the_text_after_its_bos(tmp_path, space):
+    assert with_template(space, tmp_path, "").chat_prompt("hi") == "<|begin|>hi"
+
+
+def test_thinking_is_off_unless_asked_for_and_needs_a_switch(tmp_path, space):
+    template = "{{ messages[0].content }}{% if enable_thinking is false %} <no>{% endif %}"
+    assert with_template(space, tmp_path, template).chat_prompt("hi") == "hi <no>"
+    assert with_template(space, tmp_path, template, thinking=True).chat_prompt("hi") == "hi"
+    with pytest.raises(CookbookError, match="no switch for `thinking`"):
+        with_template(space, tmp_path, tiny.TEMPLATE, thinking=True)
