@@ -103,13 +103,17 @@ class Artifact:
         return self.record["files"][name]["sha256"]
 
     def damaged_files(self, by_content: bool = True) -> list[str]:
-        """Files that differ from their record: by their hash, or else only by their size."""
+        """Files that differ from their record. If not `by_content`, only touched ones are read."""
+        recorded_at = -1 if by_content else (self.folder / RECORD).stat().st_mtime_ns
         return [
             name
             for name, recorded in self.record["files"].items()
             if not (path := self.folder / name).is_file()
             or (status := path.stat()).st_size != recorded["bytes"]
-            or (by_content and _hash_once(path, status.st_ctime_ns) != recorded["sha256"])
+            or (
+                status.st_mtime_ns > recorded_at
+                and _hash_once(path, status.st_ctime_ns) != recorded["sha256"]
+            )
         ]
 
     def verify(self) -> None:
