@@ -2,6 +2,7 @@
 
 import shutil
 import sys
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 
@@ -11,7 +12,8 @@ from packaging.requirements import Requirement
 from nbhelpers._core.checklist import Check
 from nbhelpers._core.console import size_text
 from nbhelpers._core.errors import CookbookError
-from nbhelpers.build import check_toolchain
+from nbhelpers.build import source, tools
+from nbhelpers.build.options import USUAL_PHONE
 from nbhelpers.export import recipes
 from nbhelpers.model import Shape
 from nbhelpers.target import HOST, adb, connect
@@ -19,17 +21,22 @@ from nbhelpers.target import HOST, adb, connect
 MUST_MATCH = ("executorch", "torch", "transformers", "adbutils", "papermill")
 
 
-def examine(
-    folder: Path, shape: Shape | None = None, target: str = HOST, *, start_adb: bool = False
-) -> list[Check]:
-    """`shape` sizes the needs. The build tools are optional, since a runner can be handed over."""
-    return [
-        Check("python", sys.version.split()[0], True),
-        *_versions(),
-        *_room(folder, shape),
-        *check_toolchain("android-arm64-v8a", needed=False),
-        *_phones(target, start_adb),
-    ]
+def examine(folder: Path, shape: Shape | None = None, target: str = HOST) -> list[Check]:
+    """What a job on `target` needs, apart from its runner. `shape` sizes the needs."""
+    phone = [] if target == HOST else [_phone(target)]
+    python = Check("python", sys.version.split()[0], True)
+    return [python, *_versions(), *_room(folder, shape), *phone]
+
+
+def examine_for_phones() -> list[Check]:
+    """The tools that build a phone's runner, and every phone. This starts the adb server."""
+    none = Check("phones", "none", False, adb.NO_PHONE)
+    try:
+        phones = [_phone(serial) for serial in adb.list_phones()] or [none]
+    except CookbookError as error:
+        phones = [Check("phones", "no adb", False, str(error))]
+    checks = [*tools.check_tools(USUAL_PHONE), source.check_torch(), *phones]
+    return [replace(check, needed=False) for check in checks]
 
 
 def _versions() -> list[Check]:
@@ -62,25 +69,11 @@ def _room(folder: Path, shape: Shape | None) -> list[Check]:
     ]
 
 
-def _phones(target: str, start_adb: bool) -> list[Check]:
-    if target == HOST and not (start_adb or adb.server_is_running()):
-        fix = "`nbhelpers doctor` starts adb and lists them."
-        return [Check("phones", "not looked for", False, fix, needed=False)]
-    try:
-        serials = list(adb.list_phones()) if target == HOST else [target]
-    except CookbookError as error:
-        return [Check("phones", "no adb", False, str(error), needed=False)]
-    none = [Check("phones", "none", False, adb.NO_PHONE, needed=False)]
-    return [_phone(serial, needed=target != HOST) for serial in serials] or none
-
-
-def _phone(serial: str, needed: bool) -> Check:
+def _phone(serial: str) -> Check:
     try:
         facts = connect(serial).describe()
     except CookbookError as error:
-        return Check(f"phone {serial}", "not usable", False, str(error), needed)
+        return Check(f"phone {serial}", "not usable", False, str(error))
     found = "{model}, Android {android}, {abi}, {gpu}".format_map(facts)
     fix = "ExecuTorch's runner needs a 64-bit Android 9 or newer."
-    return Check(
-        f"phone {serial}", found, "64" in facts["abi"] and facts["api_level"] >= 28, fix, needed
-    )
+    return Check(f"phone {serial}", found, "64" in facts["abi"] and facts["api_level"] >= 28, fix)

@@ -130,6 +130,12 @@ def android_runners(made_once):
     return made_once("android-runners", build)
 
 
+@pytest.fixture(scope="session")
+def real_runners():
+    """A folder with a plain and a tracing `llama_main` for this computer. CI builds none."""
+    return os.environ.get("NBHELPERS_TEST_RUNNER") or pytest.skip("needs NBHELPERS_TEST_RUNNER")
+
+
 @pytest.fixture
 def adb_server(tmp_path, monkeypatch):
     with AdbServer(tmp_path) as server:

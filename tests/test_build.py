@@ -5,18 +5,23 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+import tiny
 from android.sandbox import build_runner
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, need_program
+from support import ROOT, nbhelpers, need_program
 
-from nbhelpers import build
+from nbhelpers import build, profile
 from nbhelpers._core import checklist
 from nbhelpers._core.errors import CookbookError
-from nbhelpers.build import binary, source, tools
+from nbhelpers.build import binary, options, source, tools
 from nbhelpers.build.compile import first_error
+from nbhelpers.run import gpu
+from nbhelpers.run.generate import Deployment
+from nbhelpers.run.runner import Runner
 from nbhelpers.target import Host
 from nbhelpers.workspace import Workspace, tool_versions
 
@@ -31,7 +36,7 @@ def commit(folder):
 
 @pytest.fixture
 def checkout(tmp_path):
-    for name in ("cmake", "ninja", "glslc", "cc", "git"):
+    for name in ("cmake", "ninja", "glslc", "cc", "c++", "git"):
         need_program(name)
     folder = shutil.copytree(ROOT / "tests/little_executorch", tmp_path / "my code/executorch")
     (folder / "version.txt").write_text(f"{source.release()}a0\n")
@@ -45,15 +50,16 @@ def checkout(tmp_path):
 
 def make_ndk(folder, revision="28.2.13676358"):
     """This computer's compiler, made to link as the NDK's does."""
-    (folder / tools.TOOLCHAIN_FILE).parent.mkdir(parents=True)
+    (folder / options.TOOLCHAIN_FILE).parent.mkdir(parents=True)
     (folder / "source.properties").write_text(
         f"Pkg.Desc = Android NDK\nPkg.Revision = {revision}\n"
     )
-    (folder / tools.TOOLCHAIN_FILE).write_text(
+    (folder / options.TOOLCHAIN_FILE).write_text(
         'set(CMAKE_EXE_LINKER_FLAGS_INIT "-Wl,--dynamic-linker=/system/bin/linker64")\n'
         "if(ANDROID_SUPPORT_FLEXIBLE_PAGE_SIZES)\n"
         '  string(APPEND CMAKE_EXE_LINKER_FLAGS_INIT " -Wl,-z,max-page-size=16384")\n'
         "endif()\n"
+        'set(CMAKE_CXX_FLAGS "-DANDROID")\n'  # so that no option of ours can depend on it
     )
     return folder
 
@@ -63,10 +69,13 @@ def space(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith("ANDROID_")]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(source, "SOURCE_AND_BUILD_BYTES", 1e6)
     return Workspace(tmp_path / "wörk space")
 
 
-def test_a_phones_runners_are_built_inspected_and_reused(space, checkout, tmp_path):
+def test_the_options_reach_both_stages_and_a_build_is_reused_until_its_source_changes(
+    space, checkout, tmp_path
+):
     make_ndk(tmp_path / "Android/Sdk/ndk/28.2.13676358")
     runners = build.build_runners(space, ANDROID, str(checkout))
     plain, tracing = (
@@ -100,7 +109,7 @@ def test_a_failed_build_shows_its_first_error_and_resumes(space, checkout):
     assert b"VulkanBackend" in subprocess.check_output(runners["plain"].folder / "llama_main")
 
 
-def test_the_release_is_cloned_with_its_submodules_and_then_needs_no_tools(
+def test_the_release_is_cloned_with_its_submodules_and_needs_no_tools_until_an_option_changes(
     space, checkout, tmp_path, monkeypatch
 ):
     monkeypatch.setenv("GIT_ALLOW_PROTOCOL", "file")
@@ -113,13 +122,83 @@ def test_the_release_is_cloned_with_its_submodules_and_then_needs_no_tools(
         check=True,
     )
     commit(checkout)
+    monkeypatch.setattr(source, "REPOSITORY", checkout.as_uri())
     with pytest.raises(CookbookError, match=r"git could not fetch ExecuTorch: fatal: .*not found"):
-        source.fetch(space, checkout.as_uri())
+        source.fetch(space)
     subprocess.run([*GIT, "tag", f"v{source.release()}"], cwd=checkout, check=True)
-    checklist.require(source.check_source(source.fetch(space, checkout.as_uri())))
+    checklist.require(source.check_source(source.fetch(space)))
     built = build.build_runners(space, ANDROID, ndk=str(make_ndk(tmp_path / "ndk")))
     shutil.rmtree(space.root / "source")
     assert build.build_runners(space, ANDROID)["tracing"].folder == built["tracing"].folder
+    phone = SimpleNamespace(name="phone", platform=ANDROID)
+    checklist.require(build.check_needs(space, phone))
+
+    monkeypatch.setattr(options, "CORE", [*options.CORE, ("EXECUTORCH_NEW", "ON", "")])
+    with pytest.raises(CookbookError, match="Android NDK: missing"):
+        checklist.require(build.check_needs(space, phone))
+    monkeypatch.setenv("ANDROID_NDK", str(tmp_path / "ndk"))
+    rebuilt = build.build_runners(space, ANDROID)
+    assert not any(each.reused for each in rebuilt.values())
+    shutil.rmtree(rebuilt["tracing"].folder)  # as if the build had been cut short
+    assert not build.build_runners(space, ANDROID)["tracing"].reused
+
+
+def test_a_kernel_compiles_against_the_installed_torchs_own_headers(space, checkout):
+    (checkout / "kernels/kernel.cpp").write_text(
+        f"#include <{tools.TORCH_HEADER}>\n#include <c10/util/irange.h>\n"
+        "int lanes() { return at::vec::Vectorized<float>::size(); }\n"
+    )
+    build.build_runners(space, Host.platform, str(checkout))
+    assert len(list(space.root.glob("build/*/kernels/libkernels.a"))) == 2
+    linked = {path.name for path in space.root.glob("build/*/torch-headers/*")}
+    assert linked == {"ATen", "c10", "torch"}  # and not the environment's absl
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "value", "message"),
+    [
+        (tools, "TORCH_HEADER", "ATen/gone.h", "torch's headers: ATen/gone.h is missing"),
+        (source, "tool_versions", lambda name: {name: "2.13.0"}, "against torch 2.14"),
+        (source, "SOURCE_AND_BUILD_BYTES", 1e18, "disk: .* free"),
+    ],
+)
+def test_what_a_build_lacks_is_known_before_its_source_and_only_stops_a_build(
+    space, monkeypatch, module, name, value, message
+):
+    monkeypatch.setattr(module, name, value)
+    checklist.require(build.check_needs(space, Host()))
+    with pytest.raises(CookbookError, match=message):
+        checklist.require(build.check_needs(space, Host(), host_vulkan=True))
+
+
+def test_a_run_that_cannot_compile_its_runner_stops_in_its_first_notebook(tiny_model, tmp_path):
+    (tmp_path / "executorch").mkdir()
+    wish = ["-p", "host_vulkan", "true", "-p", "checkout", tmp_path / "executorch"]
+    result = nbhelpers("run", "--model", tiny_model, "--workspace", tmp_path, *wish, expect=1)
+    assert "01_setup: source release: no version.txt" in result.stderr
+    assert not (tmp_path / "weights").exists()
+
+
+def test_a_real_runner_answers_on_vulkan_and_one_driver_is_named(real_runners, notes):
+    runners, program = build.adopt(notes.workspace, real_runners), notes.programs()[0]
+    plain, tracing = (
+        Deployment(notes.workspace, Host(), Runner(runners[name]), program, 1)
+        for name in ("plain", "tracing")
+    )
+    prompt = program.tokenizer.chat_prompt(tiny.QUESTION)
+    run = plain.generate(prompt, max_new_tokens=100, ignore_eos=True, watch_libraries=True)
+    assert program.backend == "vulkan" and run.text.startswith(tiny.ANSWER)
+    assert run.vulkan_libraries["drivers"] in gpu.LINUX_DRIVERS
+    assert profile.count_shaders(tracing, prompt) > 0
+
+
+def test_real_runners_show_their_back_ends_and_only_one_its_tracing(space, real_runners):
+    runners = build.adopt(space, real_runners)
+    plain, tracing = (binary.Binary(**runners[n].facts["binary"]) for n in ("plain", "tracing"))
+    assert set(plain.features) == {"vulkan", "xnnpack", "logging", "prompt_file"}
+    assert set(tracing.features) == {*plain.features, "tracing"}
+    assert plain.platform == Host.platform
+    checklist.require(build.check_needs(space, Host(), real_runners))
 
 
 @pytest.mark.parametrize(
@@ -158,12 +237,12 @@ def test_old_tools_fail_their_probes(tmp_path):
     assert not tools.check_glslc(str(old)).ok and not tools.check_cmake(str(old)).ok
 
 
-def problems(path, platform, **options):
-    found = binary.check_binary(binary.inspect(path), platform, **options)
+def problems(path, platform, **limits):
+    found = binary.check_binary(binary.inspect(path), platform, **limits)
     return [check.name for check in found if check.needed and not check.ok]
 
 
-def test_real_elf_files_are_told_apart(tmp_path):
+def test_elf_files_are_told_apart_by_processor_loader_and_alignment(tmp_path):
     good, small_pages = build_runner(tmp_path / "a"), build_runner(tmp_path / "b", page_bytes=4096)
     assert problems(good, ANDROID) == []
     assert problems(good, "android-riscv64") == ["built for"]
@@ -174,6 +253,12 @@ def test_real_elf_files_are_told_apart(tmp_path):
     content[18] = 183  # e_machine: AArch64
     good.write_bytes(content)
     assert binary.inspect(good).platform == "android-arm64-v8a"
+
+
+def test_a_lone_tracing_runner_says_so_in_every_figure(space, tmp_path):
+    for tracing in (False, True):
+        (given,) = build.adopt(space, str(build_runner(tmp_path / "a", tracing))).values()
+        assert Runner(given).name.endswith("(tracing)") == tracing
 
 
 def test_a_given_runner_is_reused_only_if_it_can_run(space, tmp_path):

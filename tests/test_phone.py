@@ -1,7 +1,6 @@
 """The phone as a target, through a real adb server and a real adbd."""
 
 import json
-import shutil
 import signal
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +12,7 @@ from android.sandbox import SandboxedPhone
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
-from support import NBHELPERS, last_executed, nbhelpers, outputs_of, wait_until
+from support import NBHELPERS, last_executed, nbhelpers, need_program, outputs_of, wait_until
 
 from nbhelpers import build, profile
 from nbhelpers._core.errors import CookbookError
@@ -40,43 +39,42 @@ def upload(path, megabytes):
     return Upload(path, file_sha256(path))
 
 
-def test_the_main_job_runs_on_the_phone_and_a_wrong_gpu_fails_it(notes, phone, android_runners):
+def test_the_main_job_runs_the_cpu_file_on_the_phone_and_wrong_sums_fail_it(
+    notes, phone, android_runners
+):
     root, cpu_file = notes.workspace.root, notes.programs()[1].path
-    shutil.copy(cpu_file, phone.state / "gpu.pte")
     (phone.data / "someone-elses").touch()
     options = ("--workspace", root, "--target", phone.serial, "-p", "cpu_threads", "1")
     nbhelpers("run", "--only", "build,deploy,profile", "-p", "runner", android_runners, *options)
     summary = json.loads((root / "summary.json").read_text())
     runs = {run["name"]: run for run in summary["runs"]}
-    assert (runs["chat"]["text"], runs["chat"]["backend"]) == (tiny.ANSWER, "vulkan")
+    assert (runs["chat"]["text"], runs["chat"]["backend"]) == (tiny.ANSWER, "xnnpack")
     assert {(run["target"], run["check"]) for run in runs.values()} == {(phone.serial, "passed")}
-    assert runs["chat on xnnpack"]["text"] == tiny.ANSWER
-    assert (summary["profile"]["backend"], summary["profile"]["target"]) == ("vulkan", phone.serial)
-    shown = outputs_of(last_executed(root, "04_deploy"))
-    assert all(
-        word in shown
-        for word in ("Mali-G715", "libvulkan.so", "vulkan.mali.so", "4,098 dispatches")
-    )
+    traced = summary["profile"]
+    assert (traced["backend"], traced["target"]) == ("xnnpack", phone.serial)
+    assert "Mali-G715" in outputs_of(last_executed(root, "04_deploy"))
 
-    # A GPU that computes nonsense and exits 0: reverse the bytes of the output layer.
+    # A phone that computes nonsense and exits 0: reverse the bytes of the output layer.
     content = bytearray(cpu_file.read_bytes())
     table = next((root / notes.programs()[1].artifact.facts["weights"]).glob("*.safetensors"))
     packed = load_file(table)["output.weight"]
     swapped = (packed >> 4 | packed << 4).tobytes()
     assert swapped in content
-    (phone.state / "gpu.pte").write_bytes(content.replace(swapped, swapped[::-1]))
+    (phone.state / "miscomputed.pte").write_bytes(content.replace(swapped, swapped[::-1]))
     result = nbhelpers("run", "--only", "deploy", *options, expect=1)
     assert "failed their check" in result.stderr
     summary = json.loads((root / "summary.json").read_text())
     assert summary["status"] == "failed"
-    assert {(run["backend"], run["check"]) for run in summary["runs"]} == {
-        ("vulkan", "failed"),
-        ("xnnpack", "passed"),
-    }
+    assert {(run["backend"], run["check"]) for run in summary["runs"]} == {("xnnpack", "failed")}
     assert "adb -s" not in outputs_of(last_executed(root, "04_deploy"))  # nothing was pushed again
 
     nbhelpers("clean", "--target", phone.serial)
     assert [path.name for path in phone.data.iterdir()] == ["someone-elses"]
+
+
+def test_the_runners_memory_map_is_read_through_adb(deployment):
+    run = deployment.generate("Hello", max_new_tokens=2, watch_libraries=True)
+    assert run.vulkan_libraries == {"loader": "libvulkan.so", "drivers": "vulkan.mali.so"}
 
 
 def test_a_prompt_arrives_byte_for_byte_and_runs_nothing(deployment, phone):
@@ -87,16 +85,20 @@ def test_a_prompt_arrives_byte_for_byte_and_runs_nothing(deployment, phone):
 
 
 def test_a_second_deploy_sends_nothing_unless_a_file_was_damaged(deployment, phone):
+    def stamps():
+        return {path: path.stat().st_ctime_ns for path in phone.data.glob("nbhelpers/*")}
+
     deployment.send()
-    assert deployment.target.bytes_sent > deployment.program.bytes
-    again = replace(deployment, target=connect(phone.serial))
-    again.send()
-    assert again.target.bytes_sent == 0
+    sent = stamps()
+    assert sum(path.stat().st_size for path in sent) > deployment.program.bytes
+    replace(deployment, target=connect(phone.serial)).send()
+    assert stamps() == sent
     (stored,) = phone.data.glob("nbhelpers/*.pte")
     assert stored.stat().st_mode & 0o777 == 0o644
     stored.write_bytes(stored.read_bytes()[::-1])
     mended = replace(deployment, target=connect(phone.serial))
-    assert ask(mended) == tiny.ANSWER and mended.target.bytes_sent == deployment.program.bytes
+    assert ask(mended) == tiny.ANSWER
+    assert [path for path, stamp in stamps().items() if stamp != sent[path]] == [stored]
 
 
 def test_a_phone_lost_in_mid_push_is_named_and_the_next_push_recovers(phone, tmp_path):
@@ -149,7 +151,7 @@ def test_a_program_too_large_for_the_memory_is_refused_before_any_push(phone, tm
     target = connect(phone.serial)
     with pytest.raises(CookbookError, match="of memory free"):
         target.put([upload(tmp_path / "model.pte", 1)], memory_bytes=1e15)
-    assert target.bytes_sent == 0
+    assert not list(phone.data.glob("nbhelpers/*"))
 
 
 def is_running(phone):
@@ -212,13 +214,55 @@ def test_no_phone_several_and_an_offline_one_are_told_apart(adb_server, tmp_path
             "thermal_status": 0,
             "battery_percent": 81,
             "charging": True,
+            "cpu_speed_limit": None,
         }
+        twin = first.serial.replace("127.0.0.1", "localhost")  # as on both a cable and Wi-Fi
+        adb_server.client.connect(twin)
+        adb_server.client.wait_for(twin, timeout=30)
+        assert len(adb.list_phones()) == 2 and connect("phone").name in (first.serial, twin)
+        adb_server.client.disconnect(twin)
         second = SandboxedPhone(adb_server, tmp_path / "b")
         with second, pytest.raises(CookbookError, match="Several phones"):
             connect("phone")
         wait_until(lambda: adb.list_phones().get(second.serial) != "device")
         with pytest.raises(CookbookError, match=r"offline|Unknown target"):
             adb.choose(second.serial, adb.list_phones())
+        assert connect("phone").name == first.serial
+
+
+def test_a_stale_address_or_a_second_name_is_not_another_phone():
+    stale = adb.parse_devices("SERIAL0001\tdevice\n192.168.1.20:37001\toffline\n")
+    assert adb.choose("phone", stale) == "SERIAL0001"
+    names = ["adb-SERIAL0001-AbCdEf._adb-tls-connect._tcp", "192.168.1.20:41235", "SERIAL0001"]
+    thrice = dict.fromkeys(names, "device")
+    assert adb.choose("phone", thrice, lambda name: "the same") == "SERIAL0001"
+    for phones in (thrice, {"SERIAL0001": "device", "SERIAL0002": "unauthorized"}):
+        with pytest.raises(CookbookError, match="Several phones"):
+            adb.choose("phone", phones)
+
+
+def test_with_no_thermal_hal_the_batterys_heat_decides():
+    service = "Thermal Status: 0\nCached temperatures:\nHAL Ready: false\n"
+    hot, cool = (android.conditions(service, f"  temperature: {n}\n") for n in (480, 300))
+    assert (hot.thermal_status, hot.temperature_c) == (None, 48)
+    assert hot.throttled and not cool.throttled
+
+
+@pytest.mark.parametrize(("cap", "throttled"), [(1_820_000, True), (3_050_000, False)])
+def test_a_phone_whose_fastest_core_is_capped_is_throttled_at_any_status(tmp_path, cap, throttled):
+    for policy, allowed, top in (("policy0", 2_020_000, 2_020_000), ("policy7", cap, 3_210_000)):
+        (tmp_path / policy).mkdir()
+        (tmp_path / policy / "scaling_max_freq").write_text(f"{allowed}\n")
+        (tmp_path / policy / "cpuinfo_max_freq").write_text(f"{top}\n")
+    (tmp_path / "policy4").mkdir()  # a cluster that is switched off cannot be read
+    command = android.READ_CORE_SPEEDS.replace("/sys/devices/system/cpu/cpufreq", str(tmp_path))
+    speeds = subprocess.run([need_program("mksh"), "-c", command], capture_output=True, text=True)
+    service = (
+        "Thermal Status: 0\nHAL Ready: true\nCurrent temperatures from HAL:\n"
+        "\tTemperature{mValue=39.5, mType=3, mName=skin, mStatus=0}\n"
+    )
+    conditions = android.conditions(service, "", speeds.stdout)
+    assert (conditions.temperature_c, conditions.throttled) == (39.5, throttled)
 
 
 @pytest.mark.parametrize(

@@ -35,12 +35,6 @@ def use_threads(count: int) -> None:
         runtime()._unsafe_reset_threadpool(count)
 
 
-def capabilities() -> dict[str, list[str]]:
-    names = runtime()._get_registered_backend_names()
-    backends = sorted(name.removesuffix("Backend").lower() for name in names)
-    return {"backends": backends, "operators": runtime()._get_operator_names()}
-
-
 def edge_operators() -> Any:
     """The edge dialect's namespace, with the quantized operators registered in it."""
     import executorch.exir.passes._quant_patterns_and_replacements  # noqa: F401

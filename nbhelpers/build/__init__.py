@@ -1,12 +1,6 @@
 """Runners: build `llama_main`, or take in one that was built elsewhere."""
 
 from nbhelpers.build.options import Plan
-from nbhelpers.build.runners import (
-    adopt,
-    build_runners,
-    check_runner,
-    check_support,
-    check_toolchain,
-)
+from nbhelpers.build.runners import adopt, build_runners, check_needs, check_runner
 
-__all__ = ["Plan", "adopt", "build_runners", "check_runner", "check_support", "check_toolchain"]
+__all__ = ["Plan", "adopt", "build_runners", "check_needs", "check_runner"]

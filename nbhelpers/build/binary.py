@@ -11,6 +11,7 @@ from elftools.elf.elffile import ELFFile
 from nbhelpers._core.checklist import Check
 from nbhelpers._core.console import shorten
 from nbhelpers._core.errors import CookbookError
+from nbhelpers.backends import BACKENDS
 
 ANDROID_LOADER = "/system/bin/linker64"
 PAGE_BYTES = 16384
@@ -18,8 +19,7 @@ ANDROID_ABIS = {"EM_AARCH64": "arm64-v8a", "EM_X86_64": "x86_64"}
 LINUX_MACHINES = {"EM_AARCH64": "aarch64", "EM_X86_64": "x86_64"}
 # Text that is in the binary only if the feature is. The flag's name, etdump_path, always is.
 MARKS = {
-    "vulkan": b"VulkanBackend",
-    "xnnpack": b"XnnpackBackend",
+    **{name: backend.delegate_id.encode() for name, backend in BACKENDS.items()},
     "tracing": b"ETDump file written to",
     "logging": b"Resetting threadpool",
     "prompt_file": b"prompt_file",
@@ -36,7 +36,11 @@ class Binary:
 
     @property
     def backends(self) -> list[str]:
-        return [name for name in ("vulkan", "xnnpack") if name in self.features]
+        return [name for name in BACKENDS if name in self.features]
+
+    @property
+    def variant(self) -> str:
+        return "tracing" if "tracing" in self.features else "plain"
 
 
 def inspect(path: Path) -> Binary:

@@ -29,7 +29,9 @@ def first_error(output: str) -> str:
     return "\n".join(line[:300] for line in lines[start : start + 4])
 
 
-def run_commands(label: str, commands: list[list[str]], log: Path, env: dict[str, str]) -> None:
+def run_commands(label: str, commands: list[list[str]], log: Path, jobs: int) -> None:
+    # As variables, these also reach the builds that ExecuTorch's build starts.
+    env = {"CMAKE_BUILD_PARALLEL_LEVEL": str(jobs), "CMAKE_POLICY_VERSION_MINIMUM": "3.5"}
     for argv in commands:
         action = "compiling" if "--build" in argv else "configuring"
         with Progress(desc=f"{label}: {action}", unit=" steps") as bar:

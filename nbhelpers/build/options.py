@@ -1,17 +1,26 @@
 """The CMake options of a runner's build, each with its reason."""
 
-import sys
-import textwrap
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from nbhelpers.build.tools import TOOLCHAIN_FILE
+from nbhelpers.backends import BACKENDS
 
-Option = tuple[str, str, str]  # name, value, reason
+USUAL_PHONE = "android-arm64-v8a"
+TOOLCHAIN_FILE = "build/cmake/android.toolchain.cmake"
+LLAMA = "examples/models/llama"
+HOOKS = Path(__file__).parent  # files that CMake includes, so that the checkout stays unpatched
+Option = tuple[str, str, str]  # name, value, reason. $WORDS stand for this computer's paths
 
+BOTH_STAGES: list[Option] = [
+    ("CMAKE_BUILD_TYPE", "Release", "optimized"),
+    ("CMAKE_INSTALL_PREFIX", "$BUILD", "where the first stage leaves its libraries"),
+    ("CMAKE_PREFIX_PATH", "$BUILD", "find those before the environment's own absl"),
+    ("CMAKE_POLICY_VERSION_MINIMUM", "3.5", "CMake 4 refuses some third-party projects otherwise"),
+    ("PYTHON_EXECUTABLE", "$PYTHON", "generates code"),
+]
 CORE: list[Option] = [
-    ("EXECUTORCH_BUILD_VULKAN", "ON", "the GPU back end and its shaders"),
-    ("EXECUTORCH_BUILD_XNNPACK", "ON", "the CPU back end, to compare with"),
+    *((each.cmake_option, "ON", f"the {each.name} back end") for each in BACKENDS.values()),
+    ("GLSLC_PATH", "$GLSLC", "the shader compiler that passed the probe"),
     ("EXECUTORCH_BUILD_EXTENSION_LLM_RUNNER", "ON", "the prefill and decode loop"),
     ("EXECUTORCH_BUILD_EXTENSION_LLM", "ON", "tokenizers"),
     ("EXECUTORCH_BUILD_EXTENSION_MODULE", "ON", "loads and calls a .pte"),
@@ -29,83 +38,67 @@ CORE: list[Option] = [
     ("EXECUTORCH_BUILD_EXECUTOR_RUNNER", "OFF", "another runner, which we do not use"),
     ("EXECUTORCH_BUILD_TESTS", "OFF", "upstream's tests"),
     ("CMAKE_INSTALL_LIBDIR", "lib", "where the second stage looks"),
+    ("CMAKE_PROJECT_executorch_INCLUDE", "$HOOKS/torch_headers.cmake", "adds torch's headers"),
+    ("NBHELPERS_TORCH_HEADERS", "$TORCH_HEADERS", "the folder with ATen, read by that file"),
 ]
 TRACING = {
     "EXECUTORCH_BUILD_DEVTOOLS": "the ETDump writer",
     "EXECUTORCH_ENABLE_EVENT_TRACER": "a timer around each operator, which costs speed",
 }
-# Included into upstream's llama project, so that the checkout stays unpatched.
-HOOK_OPTION = "CMAKE_PROJECT_llama_runner_INCLUDE"
-HOOK_FILE = Path(__file__).with_name("llama_main.cmake")
-_PLACEHOLDERS = {sys.executable: "PYTHON", str(HOOK_FILE): "NBHELPERS/build/llama_main.cmake"}
 
 
 @dataclass(frozen=True)
 class Plan:
-    """One runner to build. `platform` is a target's; `ndk` is needed when that is Android."""
+    """One runner to build, for a target's `platform`."""
 
     platform: str
     tracing: bool
-    ndk: Path | None = None
+
+    @property
+    def variant(self) -> str:
+        return "tracing" if self.tracing else "plain"
 
     @property
     def name(self) -> str:
-        return f"{self.platform}-{'tracing' if self.tracing else 'plain'}"
+        return f"{self.platform}-{self.variant}"
 
-    def shared_options(self, build_folder: Path) -> list[Option]:
-        options = [
-            ("CMAKE_BUILD_TYPE", "Release", "optimized"),
-            ("CMAKE_INSTALL_PREFIX", str(build_folder), "the second stage finds the first here"),
-            ("PYTHON_EXECUTABLE", sys.executable, "generates code, and supplies torch's headers"),
-        ]
-        if self.platform.startswith("android-"):
-            toolchain = (self.ndk or Path("NDK")) / TOOLCHAIN_FILE
-            options += [
-                ("CMAKE_TOOLCHAIN_FILE", str(toolchain), "the NDK's compiler"),
-                ("ANDROID_ABI", self.platform.removeprefix("android-"), "the phone's processor"),
-                ("ANDROID_PLATFORM", "android-28", "Android 9 brought Vulkan 1.1"),
-                ("ANDROID_SUPPORT_FLEXIBLE_PAGE_SIZES", "ON", "newer phones have 16 KB pages"),
-            ]
-        return options
+    @property
+    def for_android(self) -> bool:
+        return self.platform.startswith("android-")
 
-    def core_options(self, glslc: str) -> list[Option]:
+    def options(self) -> dict[str, list[Option]]:
+        """By the stage that takes them."""
         switch = "ON" if self.tracing else "OFF"
-        shaders = ("GLSLC_PATH", glslc, "the shader compiler that passed the probe")
-        return [*CORE, shaders, *((name, switch, reason) for name, reason in TRACING.items())]
-
-    def runner_options(self) -> list[Option]:
-        return [
-            (HOOK_OPTION, str(HOOK_FILE), "finds libraries beside the runner; links the tracer"),
-            ("NBHELPERS_TRACING", "ON" if self.tracing else "OFF", "read by that file"),
+        android = [
+            ("CMAKE_TOOLCHAIN_FILE", f"$NDK/{TOOLCHAIN_FILE}", "the NDK's compiler"),
+            ("ANDROID_ABI", self.platform.removeprefix("android-"), "the phone's processor"),
+            ("ANDROID_PLATFORM", "android-28", "Android 9 brought Vulkan 1.1"),
+            ("ANDROID_SUPPORT_FLEXIBLE_PAGE_SIZES", "ON", "newer phones have 16 KB pages"),
         ]
+        return {
+            "both": BOTH_STAGES + (android if self.for_android else []),
+            "libraries": CORE + [(name, switch, reason) for name, reason in TRACING.items()],
+            "runner": [
+                (
+                    "CMAKE_PROJECT_llama_runner_INCLUDE",
+                    "$HOOKS/llama_main.cmake",
+                    "links the tracer",
+                ),
+                ("NBHELPERS_TRACING", switch, "read by that file"),
+            ],
+        }
 
-    def explained(self) -> list[Option]:
-        """Every option, with words in capitals for this computer's paths."""
-        generic = replace(self, ndk=None)
-        options = generic.shared_options(Path("BUILD"))
-        options += [*generic.core_options("GLSLC"), *generic.runner_options()]
-        return [(name, _PLACEHOLDERS.get(value, value), why) for name, value, why in options]
-
-    def as_script(self) -> str:
-        commands = replace(self, ndk=None).commands(Path("executorch"), Path("BUILD"), "GLSLC", 4)
-        script = "\n".join(map(" ".join, commands))
-        for path, placeholder in _PLACEHOLDERS.items():
-            script = script.replace(path, placeholder)
-        wrapped = (textwrap.wrap(line, 96, break_on_hyphens=False) for line in script.split("\n"))
-        return "\n\n".join(" \\\n    ".join(lines) for lines in wrapped)
-
-    def commands(self, checkout: Path, folder: Path, glslc: str, jobs: int) -> list[list[str]]:
+    def commands(self) -> list[list[str]]:
         """Configure and install the core libraries, then configure and link `llama_main`."""
-
-        def configure(source: Path, build: Path, options: list[Option]) -> list[str]:
-            defined = [f"-D{n}={value}" for n, value, _ in [*self.shared_options(folder), *options]]
-            return ["cmake", "-S", str(source), "-B", str(build), "-G", "Ninja", *defined]
-
+        defines = {
+            stage: [f"-D{name}={value}" for name, value, _ in options]
+            for stage, options in self.options().items()
+        }
+        configure = ["cmake", "-G", "Ninja", *defines["both"]]
         # Upstream's runner looks for gflags exactly three folders above its own build.
-        llama = "examples/models/llama"
         return [
-            configure(checkout, folder, self.core_options(glslc)),
-            ["cmake", "--build", str(folder), f"-j{jobs}", "--target", "install"],
-            configure(checkout / llama, folder / llama, self.runner_options()),
-            ["cmake", "--build", str(folder / llama), f"-j{jobs}", "--target", "llama_main"],
+            [*configure, *defines["libraries"], "-S", "$SOURCE", "-B", "$BUILD"],
+            ["cmake", "--build", "$BUILD", "--target", "install"],
+            [*configure, *defines["runner"], "-S", f"$SOURCE/{LLAMA}", "-B", f"$BUILD/{LLAMA}"],
+            ["cmake", "--build", f"$BUILD/{LLAMA}", "--target", "llama_main"],
         ]

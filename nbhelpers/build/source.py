@@ -1,4 +1,4 @@
-"""ExecuTorch's source: the release that matches the installed wheel."""
+"""ExecuTorch's source: the release that matches the installed package."""
 
 import re
 import shutil
@@ -6,11 +6,12 @@ from pathlib import Path
 
 from nbhelpers._core import process
 from nbhelpers._core.checklist import Check
-from nbhelpers._core.console import Progress, shorten
+from nbhelpers._core.console import Progress, shorten, size_text
 from nbhelpers._core.errors import CookbookError
-from nbhelpers.workspace import Workspace, digest, require_disk, tool_versions
+from nbhelpers.workspace import Workspace, digest, tool_versions
 
 REPOSITORY = "https://github.com/pytorch/executorch.git"
+TORCH_RELEASE = "2.14"  # whose headers that release compiles against
 SOURCE_AND_BUILD_BYTES = 12e9
 # Upstream's own check overlooks the first three.
 SUBMODULES = (
@@ -30,7 +31,7 @@ def release() -> str:
     return tool_versions("executorch")["executorch"]
 
 
-def fetch(workspace: Workspace, repository: str = REPOSITORY) -> Path:
+def fetch(workspace: Workspace) -> Path:
     """Clone the release's tag and its submodules. A cut download goes on from the last one."""
     checkout = workspace.root / "source" / release() / "executorch"
     complete = checkout.with_name("complete")
@@ -39,10 +40,9 @@ def fetch(workspace: Workspace, repository: str = REPOSITORY) -> Path:
             return checkout
         log = workspace.new_log("clone")
         if not checkout.is_dir():
-            require_disk(workspace.root, SOURCE_AND_BUILD_BYTES, "ExecuTorch's source and build")
             partial = checkout.with_name("partial")
             shutil.rmtree(partial, ignore_errors=True)
-            _git(log, "clone", "--depth=1", f"--branch=v{release()}", repository, partial)
+            _git(log, "clone", "--depth=1", f"--branch=v{release()}", REPOSITORY, partial)
             partial.rename(checkout)
         # --force, because an update that was cut leaves a submodule at its commit but empty.
         update = ("submodule", "update", "--init", "--recursive", "--force", "--depth=1")
@@ -51,10 +51,17 @@ def fetch(workspace: Workspace, repository: str = REPOSITORY) -> Path:
     return checkout
 
 
+def check_release(workspace: Workspace) -> list[Check]:
+    """What can be known of the release's source before it is fetched."""
+    free = shutil.disk_usage(workspace.root).free
+    room = free >= SOURCE_AND_BUILD_BYTES or (workspace.root / "source" / release()).is_dir()
+    fix = f"The source and its build need {size_text(SOURCE_AND_BUILD_BYTES)}. Free some."
+    return [check_torch(), Check("disk", f"{size_text(free)} free", room, fix)]
+
+
 def check_source(checkout: Path) -> list[Check]:
     version = _first_match(checkout / "version.txt", r"(\d+\.\d+\.\d+)")
     pinned = _first_match(checkout / "torch_pin.py", r'TORCH_VERSION = "(\d+\.\d+)')
-    torch = tool_versions("torch")["torch"]
     empty = [name for name in SUBMODULES if not any((checkout / name).glob("[!.]*"))]
     return [
         Check(
@@ -67,7 +74,7 @@ def check_source(checkout: Path) -> list[Check]:
             "source release",
             version or "no version.txt",
             version == release(),
-            f"Run `git checkout v{release()}` there, to match the installed wheel.",
+            f"Run `git checkout v{release()}` there, to match the installed package.",
         ),
         Check(
             "submodules",
@@ -75,13 +82,14 @@ def check_source(checkout: Path) -> list[Check]:
             not empty,
             "Run `git submodule update --init --recursive` in the checkout.",
         ),
-        Check(
-            "torch's headers",
-            torch,
-            pinned is None or torch.startswith(f"{pinned}."),
-            f"This source compiles against torch {pinned}. Install that release.",
-        ),
+        check_torch(pinned or TORCH_RELEASE),
     ]
+
+
+def check_torch(pinned: str = TORCH_RELEASE) -> Check:
+    torch = tool_versions("torch")["torch"]
+    fix = f"ExecuTorch's source compiles against torch {pinned}. Install that release."
+    return Check("torch release", torch, torch.startswith(f"{pinned}."), fix)
 
 
 def fingerprint(checkout: Path) -> str:

@@ -3,20 +3,24 @@
 import os
 import re
 import shutil
+import sys
 import tempfile
+from importlib import metadata
 from pathlib import Path
 
 from nbhelpers._core import process
 from nbhelpers._core.checklist import Check
 from nbhelpers._core.console import shorten
+from nbhelpers.build.options import TOOLCHAIN_FILE
 
 FROM_CONDA = "`make` installs it from environment.yml when conda, mamba or micromamba is present."
 OLDEST_CMAKE, OLDEST_NDK = (3, 26), 27
 GET_NDK = (
     'Install r28c with `sdkmanager "ndk;28.2.13676358"`, or in Android Studio under SDK Manager > '
-    "SDK Tools. If it is in an unusual place, set ANDROID_NDK or the parameter `ndk`."
+    "SDK Tools. If it is in an unusual place, set ANDROID_NDK or the parameter `ndk`. "
+    "A built runner, given as `runner`, needs no tools."
 )
-TOOLCHAIN_FILE = "build/cmake/android.toolchain.cmake"
+TORCH_HEADER = "ATen/cpu/vec/vec.h"  # ExecuTorch's optimized kernels include it
 # One shader for each extension that ExecuTorch's need and that the NDK's glslc lacks.
 PROBE_SHADERS = {
     "vulkan1.1": "#extension GL_EXT_integer_dot_product : require\n"
@@ -30,16 +34,25 @@ def which(program: str) -> str | None:
     return shutil.which(program, path=process.search_path())
 
 
-def check_tools() -> list[Check]:
+def check_tools(platform: str, ndk: str = "") -> list[Check]:
+    if not platform.startswith(("android-", "linux-")):
+        return [Check("system", platform, False, "host_vulkan needs Linux. Turn it off.")]
+    checks = [check_cmake(which("cmake")), check_glslc(which("glslc"))]
     # flatc is built for this computer even when the runner is for a phone.
-    system = {
-        name: f"Install {name} with your system's packages." for name in ("git", "make", "c++")
-    }
-    present = [
-        Check(name, "found" if which(name) else "missing", bool(which(name)), fix)
-        for name, fix in {**system, "ninja": f"Install Ninja. {FROM_CONDA}"}.items()
-    ]
-    return [check_cmake(which("cmake")), check_glslc(which("glslc")), *present]
+    for name in ("ninja", "git", "make", "c++"):
+        fix = f"Install {name} with your system's packages."
+        checks.append(Check(name, "found" if which(name) else "missing", bool(which(name)), fix))
+    headers = find_torch_headers()
+    found = f"{TORCH_HEADER} is {f'in {shorten(headers)}' if headers else 'missing'}"
+    checks.append(Check("torch's headers", found, bool(headers), "Install torch again."))
+    return [*checks, check_ndk(find_ndk(ndk))] if platform.startswith("android-") else checks
+
+
+def find_torch_headers() -> Path | None:
+    """pip's torch has them in its package, and conda-forge's in the environment."""
+    package = Path(str(metadata.distribution("torch").locate_file("torch")))
+    folders = (package / "include", Path(sys.base_prefix, "include"))
+    return next((folder for folder in folders if (folder / TORCH_HEADER).is_file()), None)
 
 
 def check_cmake(cmake: str | None) -> Check:

@@ -40,9 +40,9 @@ def run(arguments: Namespace) -> int:
 
 def doctor(arguments: Namespace) -> int:
     """Show what this computer and the phones have and lack, with the fix for each."""
-    from nbhelpers.doctor import examine
+    from nbhelpers.doctor import examine, examine_for_phones
 
-    checks = examine(Path.cwd(), start_adb=True)
+    checks = examine(Path.cwd()) + examine_for_phones()
     for row in (check.row for check in checks):
         print("{state:9} {check:16} {found}".format_map(row))
         if row["fix"]:
@@ -143,10 +143,7 @@ def clean(arguments: Namespace) -> int:
     """Delete the cookbook's folder from a phone."""
     from nbhelpers.target.phone import Phone
 
-    phone = Phone(arguments.target)
-    stored = phone.stored_bytes()
-    phone.clean()
-    print(f"Freed {size_text(stored)}.")
+    print(f"Freed {size_text(Phone(arguments.target).clean())}.")
     return 0
 
 

@@ -38,7 +38,9 @@ class Cell:
 
     @property
     def export(self) -> Json:
-        return self.part("setup", "export") | {"target": HOST}
+        """What decides the files. 01 also takes 03's parameters, but only to check them."""
+        values, of_the_build = self.part("setup", "export"), self.part("build")
+        return {n: v for n, v in values.items() if n not in of_the_build} | {"target": HOST}
 
 
 def read_grid(path: str | Path) -> list[Cell]:

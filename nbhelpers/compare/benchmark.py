@@ -17,7 +17,6 @@ from nbhelpers.run.generate import Deployment
 from nbhelpers.target import HOST, Conditions, Target
 from nbhelpers.workspace import Json, safe_name, tool_versions, unique_name
 
-HOT_CELSIUS = 45  # taken for throttling on phones too old to report a thermal status
 POLL_SECONDS = 5
 # A resumed measurement skips only the samples that agree with it on all of these.
 SAME_WORK = (
@@ -35,18 +34,12 @@ class Protocol:
     settle_seconds: float = 120
 
 
-def is_throttled(conditions: Conditions) -> bool:
-    if conditions.thermal_status is not None:
-        return conditions.thermal_status > 0
-    return (conditions.temperature_c or 0) >= HOT_CELSIUS
-
-
 def settle(target: Target, cool_celsius: float, limit_seconds: float) -> tuple[Conditions, Json]:
     """Wait until the target is cool, or for the time limit."""
     start = time.monotonic()
     while True:
         now, waited = target.conditions(), time.monotonic() - start
-        cool = (now.temperature_c or 0) <= cool_celsius and not is_throttled(now)
+        cool = (now.temperature_c or 0) <= cool_celsius and not now.throttled
         if cool or waited >= limit_seconds:
             return now, {"settled": cool, "waited_seconds": round(waited, 1)}
         time.sleep(min(POLL_SECONDS, limit_seconds - waited))
@@ -157,7 +150,7 @@ class _Configuration:
             **asdict(before),
             **waiting,
             "temperature_after_c": after.temperature_c,
-            "throttled": is_throttled(before) or is_throttled(after),
+            "throttled": before.throttled or after.throttled,
             "check": self._checks[run.output] if repeatable else "failed",
             "text": run.text[:200],
         }

@@ -28,7 +28,8 @@ class Runner:
     @property
     def name(self) -> str:
         if self.artifact:
-            return f"{BINARY} {self.artifact.sha256(BINARY)[:12]}"
+            slowed = " (tracing)" if self.can_trace else ""  # it times each operator, asked or not
+            return f"{BINARY} {self.artifact.sha256(BINARY)[:12]}{slowed}"
         return f"wheel {tool_versions('executorch')['executorch']}"
 
     @property

@@ -3,7 +3,7 @@
 import re
 import socket
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import adbutils
@@ -70,18 +70,24 @@ def parse_devices(listing: str) -> dict[str, str]:
     return {serial: re.split(r" \(|;", state)[0].strip() for serial, _, state in rows}
 
 
-def choose(wanted: str, phones: dict[str, str]) -> str:
-    """The serial that `wanted` means, if that phone is ready."""
-    serials: Sequence[str] = list(phones)
-    if not serials:
+def choose(wanted: str, phones: dict[str, str], identify: Callable[[str], str] = str) -> str:
+    """The serial that `wanted` means, if that phone is ready.
+
+    One phone can be listed under several serials, for which `identify` gives the same answer.
+    """
+    if not phones:
         raise CookbookError(NO_PHONE)
-    if wanted == ONLY_PHONE and len(serials) > 1:
-        raise CookbookError(
-            f"Several phones are connected. Give one as the target: {', '.join(serials)}."
-        )
-    serial = serials[0] if wanted == ONLY_PHONE else wanted
+    serial = wanted
+    if wanted == ONLY_PHONE:
+        # adb keeps the addresses of earlier Wi-Fi connections, as offline.
+        live = [name for name, state in phones.items() if state != "offline"] or list(phones)
+        if len(live) > 1 and len({identify(n) if phones[n] == "device" else n for n in live}) > 1:
+            raise CookbookError(
+                f"Several phones are connected. Give one as the target: {', '.join(live)}."
+            )
+        serial = min(live, key=lambda name: "." in name)  # a cable before Wi-Fi
     if serial not in phones:
-        raise unknown_name("target", serial, ["host", *serials])
+        raise unknown_name("target", serial, ["host", *phones])
     if (state := phones[serial]) != "device":
         raise CookbookError(f"The phone {serial} is in the state {state!r}. {fix_for(state)}")
     return serial
@@ -104,4 +110,9 @@ def find(wanted: str) -> adbutils.AdbDevice:
                     f"adb: {answer}. Turn on Wireless debugging, run `adb pair` once, and use the "
                     "address and port that the phone shows now."
                 )
-        return client.device(choose(wanted, phones))
+        return client.device(choose(wanted, phones, lambda name: _identity(client.device(name))))
+
+
+def _identity(device: adbutils.AdbDevice) -> str:
+    # Emulators and some cheap phones share one serial number, so add the id of this boot.
+    return str(device.shell("getprop ro.serialno; cat /proc/sys/kernel/random/boot_id", timeout=15))

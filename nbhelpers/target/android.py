@@ -9,6 +9,11 @@ from nbhelpers.target.base import Conditions
 # current, are listed as temperatures too but are not degrees.
 CHIP_SENSORS, SKIN_SENSOR = (0, 1), 3
 CRASH_LINES = 40
+# A line for each cluster of cores: the frequency that it is allowed, and its highest.
+READ_CORE_SPEEDS = (
+    "for cores in /sys/devices/system/cpu/cpufreq/policy*; "
+    "do echo $(cat $cores/scaling_max_freq $cores/cpuinfo_max_freq); done"
+)
 
 
 def properties(getprop: str) -> dict[str, str]:
@@ -36,18 +41,23 @@ def gpu(vkjson: str, surface_flinger: str) -> str | None:
         return match[1] if match else None
 
 
-def conditions(thermalservice: str, battery: str) -> Conditions:
+def conditions(thermalservice: str, battery: str, core_speeds: str = "") -> Conditions:
     """The skin's temperature, which phones throttle on; else the chip's or the battery's."""
     # Cached temperatures come first, and can be hours old.
     current = thermalservice.partition("Current temperatures from HAL:")[2]
     readings = re.findall(r"Temperature\{mValue=(-?\d+(?:\.\d+)?), mType=(\d+)", current)
-    skin = [float(value) for value, kind in readings if int(kind) == SKIN_SENSOR]
-    chip = [float(value) for value, kind in readings if int(kind) in CHIP_SENSORS]
+    working = [(float(value), int(kind)) for value, kind in readings if float(value)]
+    skin = [value for value, kind in working if kind == SKIN_SENSOR]
+    chip = [value for value, kind in working if kind in CHIP_SENSORS]
     tenths = _number("temperature", battery)
     powered = re.findall(r"powered: (true|false)", battery)
+    speeds = re.findall(r"^(\d+) ([1-9]\d*)\s*$", core_speeds, re.MULTILINE)
+    # With no thermal HAL behind it, the service reports a status of 0 however hot the phone is.
+    knows = "HAL Ready: false" not in thermalservice
     return Conditions(
         temperature_c=max(skin or chip, default=None if tenths is None else tenths / 10),
-        thermal_status=_number("Thermal Status", thermalservice),
+        thermal_status=_number("Thermal Status", thermalservice) if knows else None,
+        cpu_speed_limit=min((round(int(cap) / int(top), 2) for cap, top in speeds), default=None),
         battery_percent=_number("level", battery),
         charging="true" in powered if powered else None,
     )

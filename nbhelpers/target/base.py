@@ -19,6 +19,8 @@ from nbhelpers._core.process import Completed
 from nbhelpers.workspace import Json
 
 HOST = "host"
+HOT_CELSIUS = 45  # taken for throttling on phones that report no thermal status
+CAPPED_SPEED = 0.9  # a cool phone may still keep its last, boost step in reserve
 # Called a few times a second while a command runs, with a function that reads its memory map.
 OnPoll = Callable[[Callable[[], str]], None]
 
@@ -31,6 +33,15 @@ class Conditions:
     thermal_status: int | None = None  # Android's: 0 is none, 1 is light throttling, and so on
     battery_percent: int | None = None
     charging: bool | None = None
+    cpu_speed_limit: float | None = None  # the share of its top speed that a core is held to
+
+    @property
+    def throttled(self) -> bool:
+        if self.cpu_speed_limit is not None and self.cpu_speed_limit < CAPPED_SPEED:
+            return True
+        if self.thermal_status is None:
+            return (self.temperature_c or 0) >= HOT_CELSIUS
+        return self.thermal_status > 0
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,6 @@ class Phone:
         self.platform = f"android-{self._properties.get('ro.product.cpu.abi')}"
         self.page_bytes = int(self.shell("getconf PAGE_SIZE").text.strip() or 4096)
         self._verified: set[str] = set()
-        self.bytes_sent = 0
 
     def describe(self) -> Json:
         def joined(*names: str) -> str:
@@ -64,7 +63,7 @@ class Phone:
 
     def conditions(self) -> Conditions:
         thermal, battery = (self.shell(f"dumpsys {s}").text for s in ("thermalservice", "battery"))
-        return android.conditions(thermal, battery)
+        return android.conditions(thermal, battery, self.shell(android.READ_CORE_SPEEDS).text)
 
     def exclusive(self) -> AbstractContextManager[None]:
         # One phone has two names when it is on both USB and Wi-Fi.
@@ -151,15 +150,12 @@ class Phone:
             raise CookbookError(f"{Path(path).name} was damaged on its way here. Run again.")
         return True
 
-    def stored_bytes(self) -> int:
-        return int((self.shell(f"du -sk {FOLDER}").text.split() or ["0"])[0]) * 1024
-
-    def clean(self) -> None:
-        """Delete our folder, and nothing else."""
+    def clean(self) -> int:
+        """Delete our folder, and nothing else. Returns the bytes that it held."""
         with self.exclusive():
             show_command(["rm", "-rf", FOLDER], prefix=f"{self.name} $")
-            self.shell(f"rm -rf {FOLDER}")
-            self._verified.clear()
+            usage = self.shell(f"du -sk {FOLDER}; rm -rf {FOLDER}").text.split()
+        return int(usage[0]) * 1024 if usage else 0
 
     def shell(
         self,
@@ -218,7 +214,6 @@ class Phone:
             bar = Progress(total=size, desc=upload.path.name, unit="B", unit_scale=True)
             with upload.path.open("rb") as file, bar, self._transfer(upload.path.name):
                 self._device.sync.push(CallbackIOWrapper(bar.update, file), partial)
-            self.bytes_sent += size
             if self._sha256(partial) != upload.sha256:
                 raise CookbookError(
                     f"{upload.path.name} arrived damaged on {self.name}. Try another cable."

@@ -8,6 +8,8 @@ mkdir -p bin system/bin vendor/lib64/hw data/local/tmp state proc sys dev/pts tm
 # The host's libraries and Python are there for the stand-in runner, and are not on PATH.
 mount --rbind /usr usr
 mount --rbind /sys sys
+# This computer's own speed limits are not the phone's.
+[ ! -d sys/devices/system/cpu/cpufreq ] || mount -t tmpfs tmpfs sys/devices/system/cpu/cpufreq
 ln -s usr/lib lib
 ln -s usr/lib64 lib64
 cp /etc/ld.so.cache /etc/passwd etc/

@@ -1,9 +1,9 @@
-/* Stands in for the Android build of llama_main. It holds the strings that the real one does,
-   and becomes llama_main.py, which does real inference with the wheel. */
+/* Stands in for the Android build of llama_main. It is marked with what it can do, which is
+   XNNPACK alone, and becomes llama_main.py, which runs ExecuTorch's Python runtime. */
 #include <unistd.h>
 
 __attribute__((used)) static const char marks[] =
-    "VulkanBackend XnnpackBackend prompt_file etdump_path Resetting threadpool"
+    "XnnpackBackend prompt_file etdump_path Resetting threadpool"
 #if TRACING
     " ETDump file written to"
 #endif

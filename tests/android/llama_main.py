@@ -1,11 +1,9 @@
 """The far side of the sandboxed phone: the host's runner, with a phone's habits and faults.
 
-The wheel cannot run Vulkan. Given a Vulkan file, this runs the XNNPACK file that a test put in
-/state, maps files named like the Vulkan libraries, and traces with the recorded Vulkan dump.
+It cannot run Vulkan, and does not claim to.
 """
 
 # ruff: noqa: E501  (logcat's lines are kept whole)
-import lzma
 import mmap
 import os
 import shutil
@@ -15,8 +13,8 @@ import time
 from pathlib import Path
 
 STATE = Path("/state")
-SAMPLE = Path(__file__).parents[2] / "nbhelpers/data/vulkan_lavapipe.etdump.xz"
 LIBRARIES = ("/system/libvulkan.so", "/vendor/lib64/hw/vulkan.mali.so")
+sys.path.insert(0, str(Path(__file__).parents[2]))  # the package that is under test
 
 
 def die(number, logcat):
@@ -49,15 +47,14 @@ def main(variant, *arguments):
     flags = dict(argument[2:].split("=", 1) for argument in arguments)
     shutil.copyfile(flags["prompt_file"], STATE / "last_prompt")
     misbehave()
-    dump = flags.pop("etdump_path", None) if variant == "plain" else flags.get("etdump_path")
-    mapped = []
-    if b"VulkanBackend" in Path(flags["model_path"]).read_bytes():
-        for library in LIBRARIES:
-            with open(library, "rb") as file:
-                mapped.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-        flags["model_path"] = STATE / "gpu.pte"
-        if flags.pop("etdump_path", None):
-            Path(dump).write_bytes(lzma.decompress(SAMPLE.read_bytes()))
+    if variant == "plain":
+        flags.pop("etdump_path", None)
+    if (STATE / "miscomputed.pte").exists():
+        flags["model_path"] = STATE / "miscomputed.pte"
+    mapped = []  # as any process may map them, used or not
+    for library in LIBRARIES:
+        with open(library, "rb") as file:
+            mapped.append(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
     from nbhelpers.run import host_runner
 

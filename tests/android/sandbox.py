@@ -58,6 +58,7 @@ class SandboxedPhone:
             each.mkdir(parents=True)
         self.port = free_port()
         self.serial = f"127.0.0.1:{self.port}"
+        self.set("serialno", f"SANDBOX{self.port}")
         self._running = ExitStack()
 
     def __enter__(self):

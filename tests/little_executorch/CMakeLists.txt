@@ -1,6 +1,13 @@
 # A small project of our own that is built as ExecuTorch is: libraries first, then a runner.
 cmake_minimum_required(VERSION 3.26)
-project(little C)
+project(executorch C CXX)
+
+# As in ExecuTorch, torch's headers are taken to be in its package, whether or not they are.
+execute_process(
+  COMMAND ${PYTHON_EXECUTABLE} -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+  OUTPUT_VARIABLE torch OUTPUT_STRIP_TRAILING_WHITESPACE)
+set(TORCH_INCLUDE_DIRS ${torch}/include ${torch}/include/torch/csrc/api/include)
+add_subdirectory(kernels)
 
 add_custom_command(
   OUTPUT shader.spv DEPENDS shader.comp

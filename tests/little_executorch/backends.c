@@ -1,3 +1,5 @@
+/* Holds the marks that a build is refused without. That they are the right ones is tested on a
+   real llama_main, not here. */
 const char *features(void) {
   return ""
 #if BUILD_VULKAN
