@@ -74,7 +74,7 @@ def _among(choices: Iterable[str], what: str, word: str) -> str:
 
 
 def _word(check: Callable[..., str]) -> Kind:
-    return Kind(Annotated[str, AfterValidator(check), _WORD], "is empty. Give it a value.")
+    return Kind(Annotated[str, AfterValidator(check), _WORD], "must be a name, not {value!r}.")
 
 
 def one_of(*choices: str) -> Kind:
@@ -101,11 +101,12 @@ def several(kind: Kind, *, may_be_empty: bool = False) -> Kind:
             value = [item.strip(" '\"") for item in str(value).strip("[] ").split(",")]
         return [item for item in value if item != ""]
 
-    checks = (
-        Field(min_length=0 if may_be_empty else 1),
-        BeforeValidator(split),
-        AfterValidator(lambda items: list(dict.fromkeys(items))),
-    )
+    def distinct(items: list[Any], info: Any) -> list[Any]:
+        if not items and not may_be_empty:
+            raise CookbookError(f"{info.context} is empty. Give at least one value.")
+        return list(dict.fromkeys(items))
+
+    checks = BeforeValidator(split), AfterValidator(distinct)
     return Kind(Annotated[list[kind.annotation], *checks], kind.complaint)  # type: ignore[name-defined]
 
 

@@ -1,6 +1,6 @@
-"""Controls for JupyterLab. Each one only sets a notebook's parameters, as papermill does.
+"""Controls for JupyterLab. They are for exploring: none changes a notebook's variables.
 
-Cells below a control read those parameters when they are run. Nothing here waits for a click.
+A chooser shows the line to put in the parameters cell, so Run All cannot drop a choice.
 """
 
 import html
@@ -37,8 +37,8 @@ def estimates(shape: Shape, plans: list[recipes.Options]) -> pd.DataFrame:
 
 
 def choose_model(step: Step) -> None:
-    def describe() -> str:
-        name = step.variables["model"]
+    def describe(chosen: dict[str, Any]) -> str:
+        name = chosen["model"]
         shape = KNOWN_SHAPES.get(name) or model.look_up(step.workspace, name)
         return estimates(shape, [recipes.plan(shape, r) for r in recipes.RECIPES]).to_html(border=0)
 
@@ -50,10 +50,8 @@ def choose_model(step: Step) -> None:
 
 
 def choose_recipe(step: Step, shape: Shape) -> None:
-    def describe() -> str:
-        sizes = {name: step.variables[name] for name in ("group_size", "context_length")}
-        quantization = step.variables["quantization"]
-        options = recipes.plan(shape, step.variables["recipe"], quantization=quantization, **sizes)
+    def describe(chosen: dict[str, Any]) -> str:
+        options = recipes.plan(shape, quantization=step.variables["quantization"], **chosen)
         return estimates(shape, [options]).to_html(border=0)
 
     def controls() -> list[Any]:
@@ -84,7 +82,7 @@ def choose_target(step: Step) -> None:
             return "<br>".join(map(html.escape, lines or [adb.NO_PHONE]))
 
         button.on_click(lambda _: setattr(found, "value", _or_error(look)))
-        return [*_live(step, {"target": box}, str), button, found]
+        return [*_live(step, {"target": box}, lambda _: ""), button, found]
 
     _show(step, "a choice of phone", controls)
 
@@ -138,7 +136,7 @@ def profile_explorer(step: Step, events: pd.DataFrame) -> None:
 
 def _show(step: Step, what: str, controls: Callable[[], list[Any]]) -> None:
     if step.headless:
-        print(f"In JupyterLab, this cell shows {what}.")
+        print(f"Run this cell to get {what}.")
     else:
         box = ui.VBox(controls())
         box.add_class("jp-RenderedHTMLCommon")  # JupyterLab's style for tables
@@ -156,17 +154,24 @@ def _as_text(text: str) -> str:
     return f'<pre style="white-space: pre-wrap; line-height: 1.4">{html.escape(text)}</pre>'
 
 
-def _live(step: Step, controls: dict[str, Any], describe: Callable[[], str]) -> list[Any]:
-    """Tie each control to the parameter of its name, and keep a description up to date."""
-    description = ui.HTML(_or_error(describe))
+def _live(
+    step: Step, controls: dict[str, Any], describe: Callable[[dict[str, Any]], str]
+) -> list[Any]:
+    """Start each control at the parameter of its name. Describe a choice, and how to keep it."""
+    description = ui.HTML()
 
-    def changed(change: Any) -> None:
-        step.variables[change.owner.description] = change.new
-        description.value = _or_error(describe)
+    def refresh(_: Any = None) -> None:
+        chosen = {name: control.value for name, control in controls.items()}
+        lines = [f"{name} = {v!r}" for name, v in chosen.items() if v != step.variables[name]]
+        advice = "To use this, put it in the parameters cell at the top, and run all cells:"
+        keep = _as_text("\n".join([advice, *lines])) if lines else ""
+        description.value = _or_error(lambda: describe(chosen) + keep)
 
     for name, control in controls.items():
         control.description, control.value = name, step.variables[name]
-        control.observe(changed, "value")
+    for control in controls.values():
+        control.observe(refresh, "value")
+    refresh()
     return [*controls.values(), description]
 
 

@@ -170,3 +170,36 @@ def test_a_foreign_file_is_refused_and_nothing_is_merged(tmp_path, content, mess
     with pytest.raises(CookbookError, match=message):
         results.merge([tmp_path / "good", tmp_path / "bad"], tmp_path / "merged")
     assert not (tmp_path / "merged").exists()
+
+
+def taken(name, rate, **fields):
+    return [sample(decode=rate + noise, measurement_id=name, **fields) for noise in range(-2, 3)]
+
+
+def test_measurements_share_a_row_only_while_they_agree():
+    samples = [*taken("monday", 100), *taken("tuesday", 103), *taken("next-week", 50)]
+    board = tables.leaderboard(statistics.summarize(pd.DataFrame(samples)))
+    assert board[["configuration", "samples", "decode vs best"]].to_numpy().tolist() == [
+        ["lean · xnnpack · host · tuesday", 10, "fastest"],
+        ["lean · xnnpack · host · next-week", 5, "51% slower"],
+    ]
+
+
+def test_throttled_samples_are_counted_but_stay_out_of_a_median_that_has_others():
+    samples = [sample(decode=20, throttled=True) for _ in range(6)]
+    assert statistics.summarize(pd.DataFrame(samples))["decode"].tolist() == [20]
+    table = statistics.summarize(pd.DataFrame([*samples, *taken(None, 100)]))
+    assert table[["samples", "throttled", "decode"]].to_numpy().tolist() == [[11, 6, 100]]
+
+
+def test_variants_of_a_recipe_are_named_and_none_is_beaten_on_unknown_quality():
+    samples = [
+        *taken("a", 100, quantization="8da4w", fp16=True),
+        *taken("a", 50, quantization="4w", kl=None),
+    ]
+    table = statistics.summarize(pd.DataFrame(samples))
+    assert tables.labels(table).tolist() == [
+        "lean · xnnpack · host · fp16 · 8da4w",
+        "lean · xnnpack · host · 4w",
+    ]
+    assert table["unbeaten"].all()

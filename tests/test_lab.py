@@ -103,23 +103,25 @@ def teachers_notes(lab, complete):
         lab[1].put(step, note)
 
 
-def test_choosing_a_model_shows_its_sizes_and_sets_the_parameter(lab):
+def test_choosing_a_model_shows_its_sizes_and_the_line_to_keep(lab):
     page = lab[0]("setup", "widgets.choose_model", then="print(model)")
     estimate, box = page.locator(".widget-html-content"), page.locator(".widget-text input")
     expect(estimate).to_contain_text("MB")
     box.fill("meta-llama/Llama-3.2-1B-Instruct")
     box.press("Enter")
     expect(estimate).to_contain_text("1.83 GB")
-    expect(run_last_cell(page)).to_contain_text("meta-llama/Llama-3.2-1B-Instruct")
+    expect(estimate).to_contain_text("model = 'meta-llama/Llama-3.2-1B-Instruct'")
+    expect(run_last_cell(page)).to_contain_text("SmolLM2-135M")
 
 
-def test_the_phone_picker_finds_a_phone_and_the_notebook_connects_to_it(lab, phone):
+def test_the_phone_picker_finds_a_phone_and_shows_the_line_that_connects_to_it(lab, phone):
     own_server = f"import os; os.environ['ANDROID_ADB_SERVER_PORT'] = '{phone.server.port}'\n"
     page = lab[0]("build", "widgets.choose_target", then=own_server + "connect(target).platform")
     expect(page.locator(".jp-CodeCell").last).to_contain_text("linux")
     page.get_by_role("button", name="Look for phones").click()
     page.locator(".widget-dropdown select").select_option(phone.serial)
-    expect(run_last_cell(page)).to_contain_text("android")
+    expect(page.locator(".widget-html-content").first).to_contain_text(f"target = '{phone.serial}'")
+    expect(run_last_cell(page)).to_contain_text("linux")
 
 
 def test_the_profile_explorer_groups_and_filters(lab):
@@ -140,19 +142,12 @@ def test_the_chat_box_takes_several_turns(lab):
         expect(page.locator(".widget-html-content")).to_contain_text(answer)
 
 
-def test_choosing_a_recipe_changes_the_estimate_and_the_export(lab):
-    run_notebook, notes = lab
-    page = run_notebook("export", "step.finish(", context_length=256, backends=["xnnpack"])
-    assert [program.recipe for program in notes.programs()] == ["calibrated"]
+def test_choosing_a_recipe_changes_the_estimate_and_not_the_notebook(lab):
+    page = lab[0]("export", "widgets.choose_recipe", then="print(recipe)")
     page.locator(".widget-dropdown select").first.select_option("tutorial")
-    expect(page.locator(".widget-html-content")).to_contain_text("tutorial")
-    page.locator("p", has_text="fits the recipe to this model").click()
-    command(page, "notebook:run-all-below")
-    expect(page.locator(".jp-OutputArea-output", has_text="Exported programs")).to_contain_text(
-        "tutorial"
-    )
-    assert [program.recipe for program in notes.programs()] == ["tutorial"]
-    assert notes.get("export")["parameters"]["recipe"] == "tutorial"
+    expect(page.locator(".widget-html-content tbody")).to_contain_text("tutorial")
+    expect(page.locator(".widget-html-content pre")).to_contain_text("recipe = 'tutorial'")
+    expect(run_last_cell(page)).to_contain_text("calibrated")
 
 
 def test_the_prompt_box_streams_an_answer(lab):

@@ -47,8 +47,15 @@ def test_a_file_means_the_same_however_it_was_saved(tmp_path, saved):
         (b"a: &a [1]\nb: *a", "aliases"),
         ("recipe: lean".encode("utf-16"), "Save it as UTF-8"),
         (b"#" * 1_000_001, "limit is 1.0 MB"),
+        (b"prompt: Who is the #1 player?", "would cut prompt to 'Who is the'"),
+        (b"prompt: What does # mean?", "Put the text in quotes"),
+        (b"participant: #1", "Put the text in quotes"),
+        (b"target:\n- host\n- seat #2", "line 3 would cut target"),
+        (b"prompt: !important say hello", "Put such text in quotes"),
+        (b"prompt: &co is short for what?", "Put such text in quotes"),
+        ("".join(f"key{n}: 1\n" for n in range(40_000)).encode(), "over 5,000"),
     ],
-    ids=range(6),
+    ids=range(13),
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, message):
     (tmp_path / "p.yaml").write_bytes(content)
@@ -61,6 +68,9 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, message):
     [
         ("recipie", "lean", "Did you mean 'recipe'"),
         ("recipe", "leen", "Did you mean 'lean'"),
+        ("recipes", "lean 3w", "Did you mean '4w'"),
+        ("backends", "", "backends is empty"),
+        ("prompt_lengths", [], "prompt_lengths is empty"),
         ("backends", "vulcan", "Did you mean 'vulkan'"),
         ("temperature", "1.5", "from 0 to 1"),
         ("temperature", "nan", "from 0 to 1"),
@@ -118,3 +128,15 @@ def test_every_parameter_is_a_literal_with_a_kind_and_a_row_in_the_docs():
         declared |= set(literals)
     assert declared == set(parameters.KINDS)
     assert [name for name in declared if f"`{name}`" not in docs] == []
+
+
+def test_comments_and_quoted_number_signs_keep_their_meaning(tmp_path):
+    text = '# mine\nprompt: "The #1?" # why\nmodel: a/b  # small\nrepeats: 5 #few\nparticipant: C#'
+    (tmp_path / "p.yaml").write_text(text)
+    meaning = {"prompt": "The #1?", "model": "a/b", "repeats": "5", "participant": "C#"}
+    assert parameters.read_yaml(tmp_path / "p.yaml") == meaning
+
+
+def test_a_recipes_variants_are_taken_in_any_order_and_case():
+    given = {"recipes": "Calibrated FP16  4w, calibrated 4w fp16,lean"}
+    assert pipeline.checked(given) == {"recipes": ["calibrated 4w fp16", "lean"]}

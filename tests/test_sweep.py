@@ -15,6 +15,7 @@ from nbhelpers._core.errors import CookbookError
 from nbhelpers.cli import sweep
 from nbhelpers.cli.grid import read_grid
 from nbhelpers.compare import results
+from nbhelpers.notes import Notes
 from nbhelpers.serve.launch import free_port
 from nbhelpers.workspace import Workspace
 
@@ -147,3 +148,21 @@ def test_a_hot_phone_is_waited_for_and_flagged(space, grid, adb_server, android_
         (hot.serial, 46.25, True, False, 81, True, "passed"): 1,
     }
     assert {s["target"] for s in results.read(space) if s["waited_seconds"] >= 2} == {hot.serial}
+
+
+def test_a_cell_is_measured_anew_when_its_files_change_or_its_check_failed(grid, tmp_path):
+    workspace, cells = Workspace(tmp_path / "w"), read_grid(grid("recipe: lean"))
+
+    def id_with(file):
+        Notes(workspace, sweep._export_id(cells[0])).put("export", {"facts": {"programs": [file]}})
+        return next(iter(sweep._measurement_ids(workspace, cells, again=False)))
+
+    assert id_with("old") == id_with("old") != id_with("retrained")
+    for problem in ("Some answers failed their check.", None):
+        Notes(workspace, id_with("old")).put("compare", {"facts": {"problem": problem}})
+        assert sweep._is_done(workspace, id_with("old")) == (problem is None)
+
+
+def test_cells_that_differ_only_in_their_runner_share_an_export(grid):
+    one, other = read_grid(grid("host_vulkan: [true, false]"))
+    assert one.export == other.export and one.values != other.values

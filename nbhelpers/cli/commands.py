@@ -12,7 +12,7 @@ from pathlib import Path
 from nbhelpers._core.console import shorten, size_text
 from nbhelpers._core.errors import CookbookError
 from nbhelpers._core.textfile import read_text
-from nbhelpers.workspace import Workspace, write_atomically
+from nbhelpers.workspace import Workspace
 
 MAX_LOG_BYTES = 50_000_000
 
@@ -88,16 +88,23 @@ def results(arguments: Namespace) -> int:
     """Show the leaderboard, after merging other people's results into this workspace's."""
     from nbhelpers.compare import results, statistics, tables
 
-    path = results.path_in(Workspace(arguments.workspace))
-    added = results.merge(arguments.merge, path)
+    path = Path(arguments.workspace).expanduser() / results.FILE_NAME
+    outputs = [output for output in (arguments.csv, arguments.markdown) if output]
+    for output in outputs:
+        results.require_no_samples(output)
+    if len(outputs) > len(set(outputs)):
+        raise CookbookError("--csv and --markdown name the same file. Give each its own.")
     if arguments.merge:
-        print(f"Merged {added} new samples.", file=sys.stderr)
+        print(f"Merged {results.merge(arguments.merge, path)} new samples.", file=sys.stderr)
     samples = results.load(path)
+    for output in outputs:
+        output.parent.mkdir(parents=True, exist_ok=True)
+    # Written in place, so that a link or a pipe stays one.
     if arguments.csv:
-        write_atomically(arguments.csv, "\ufeff" + results.to_csv(samples))  # Excel needs the BOM
+        arguments.csv.write_text(results.to_csv(samples), "utf-8-sig")  # Excel needs the BOM
     table = results.to_markdown(tables.leaderboard(statistics.summarize(samples)))
     if arguments.markdown:
-        write_atomically(arguments.markdown, table)
+        arguments.markdown.write_text(table, "utf-8")
     print(table, end="")
     return 0
 

@@ -7,20 +7,31 @@ from pathlib import Path
 
 from nbhelpers import model, parameters
 from nbhelpers._core.errors import CookbookError
+from nbhelpers.backends import BACKENDS
 from nbhelpers.cli import pipeline
 from nbhelpers.export import recipes
+from nbhelpers.notes import declared
 from nbhelpers.target import HOST
 from nbhelpers.workspace import Json, Workspace, digest
 
 MAX_CELLS = 500
 STEPS = ("setup", "export", "build", "compare")
-SET_BY_THE_SWEEP = ("measurement_id", "measure", "recipes", "pte", "tokenizer")
+SET_BY_THE_SWEEP = (
+    "measurement_id",
+    "measure",
+    "baseline",
+    "tolerance",
+    "recipes",
+    "pte",
+    "tokenizer",
+)
 # A list under one of these is a single value: the notebook interleaves its items.
 INTERLEAVED = ("prompt_lengths", "backends")
 PLAN_OPTIONS = (
     "recipe",
     "backends",
     "quantization",
+    "fp16",
     "group_size",
     "context_length",
     "prefill_chunk",
@@ -32,15 +43,11 @@ class Cell:
     values: Json  # with every default filled in
     label: str
 
-    def part(self, *steps: str) -> Json:
-        names = {name for step in steps for name in pipeline.defaults(step)}
-        return {name: value for name, value in self.values.items() if name in names}
-
     @property
     def export(self) -> Json:
-        """What decides the files. 01 also takes 03's parameters, but only to check them."""
-        values, of_the_build = self.part("setup", "export"), self.part("build")
-        return {n: v for n, v in values.items() if n not in of_the_build} | {"target": HOST}
+        """The values that its files depend on: cells that differ only in a runner share them."""
+        names = {*declared("setup"), *declared("export")} - {*declared("build")}
+        return {name: v for name, v in self.values.items() if name in names} | {"target": HOST}
 
 
 def read_grid(path: str | Path) -> list[Cell]:
@@ -77,9 +84,9 @@ def check_grid(workspace: Workspace, cells: list[Cell]) -> tuple[int, int]:
     for cell in cells:
         values, shape = cell.values, shapes[cell.values["model"]]
         try:
-            options = recipes.plan(shape, **{name: values[name] for name in PLAN_OPTIONS})
-            on_the_wheel = not (values["runner"] or values["host_vulkan"])
-            if values["target"] == HOST and on_the_wheel and "xnnpack" not in values["backends"]:
+            options = recipes.plan(shape, **{n: v for n, v in values.items() if n in PLAN_OPTIONS})
+            in_python = values["target"] == HOST and not (values["runner"] or values["host_vulkan"])
+            if in_python and not any(BACKENDS[name].in_python for name in values["backends"]):
                 raise CookbookError("The host runs only xnnpack, unless host_vulkan is set.")
             if max(values["prompt_lengths"]) + values["generation_length"] > options.context_length:
                 raise CookbookError("prompt_lengths and generation_length exceed context_length.")

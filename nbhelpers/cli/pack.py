@@ -9,7 +9,15 @@ from pathlib import Path, PurePosixPath
 from nbhelpers._core.console import Progress, size_text
 from nbhelpers._core.errors import CookbookError
 from nbhelpers.notes import FOUNDATIONS, Notes
-from nbhelpers.workspace import FORMAT, RECORD, Json, Workspace, file_sha256, require_disk
+from nbhelpers.workspace import (
+    FORMAT,
+    RECORD,
+    Json,
+    Workspace,
+    file_sha256,
+    read_json,
+    require_disk,
+)
 
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 50_000_000
@@ -22,19 +30,10 @@ def pack(workspace: Workspace, destination: Path) -> None:
     notes.facts("export")
     if destination.exists():
         raise CookbookError(f"{destination} exists. Delete it, or choose another name.")
-    artifacts = [artifact for kind in KINDS for artifact in workspace.artifacts(kind)]
-    files = {
-        workspace.relative(artifact.folder / name): entry
-        for artifact in artifacts
-        for name, entry in artifact.record["files"].items()
-    }
-    for record in (artifact.folder / RECORD for artifact in artifacts):
-        files[workspace.relative(record)] = {
-            "bytes": record.stat().st_size,
-            "sha256": file_sha256(record),
-        }
-    # Without the exhibits, which describe the teacher's computer.
-    kept: Json = {s: note | {"exhibits": []} for s, note in notes.all().items() if s in FOUNDATIONS}
+    files = _verified_files(workspace)
+    for folder in notes.facts("export")["programs"]:
+        workspace.open(folder)
+    kept = {step: _for_others(note) for step, note in notes.all().items() if step in FOUNDATIONS}
     destination.parent.mkdir(parents=True, exist_ok=True)
     require_disk(destination.parent, sum(entry["bytes"] for entry in files.values()), "The pack")
     unfinished = destination.with_name(f".{destination.name}.partial")
@@ -50,6 +49,30 @@ def pack(workspace: Workspace, destination: Path) -> None:
         unfinished.unlink(missing_ok=True)
     models = ", ".join(sorted({a.facts["name"] for a in workspace.artifacts("models")}))
     print(f"{destination}: {size_text(destination.stat().st_size)}, with the weights of {models}.")
+
+
+def _verified_files(workspace: Workspace) -> Json:
+    """Each artifact's files, with their sizes and hashes, all checked against its record."""
+    files = {}
+    records = [path for kind in KINDS for path in workspace.root.glob(f"{kind}/[!.]*/{RECORD}")]
+    for record in Progress(sorted(records), desc="Verifying"):
+        for name, entry in read_json(record)["files"].items():
+            path = record.parent / name
+            if not path.is_file() or file_sha256(path) != entry["sha256"]:
+                raise CookbookError(
+                    f"{workspace.relative(path)} is damaged, so nothing was packed. Delete "
+                    f"{workspace.relative(record.parent)}, and run the notebooks again."
+                )
+            files[workspace.relative(path)] = entry
+        entry = {"bytes": record.stat().st_size, "sha256": file_sha256(record)}
+        files[workspace.relative(record)] = entry
+    return files
+
+
+def _for_others(note: Json) -> Json:
+    """Without the exhibits and parameters, which name the teacher's computer, paths and phone."""
+    facts = {name: fact for name, fact in note["facts"].items() if name != "target"}
+    return {"parameters": {}, "facts": facts, "exhibits": []}
 
 
 def unpack(source: Path, workspace: Workspace) -> None:

@@ -125,6 +125,8 @@ def _refuse_unused(values: Json, steps: list[str], notes: dict[str, Json]) -> No
     """A value that no step of this run takes would be ignored, unless it is already in force."""
     for name in values.keys() - {name for step in steps for name in defaults(step)}:
         owners = [step for step in STEPS if name in defaults(step)]
+        if name != "target" and "build" in owners:
+            owners.reverse()  # 01 takes the build's parameters only to check them early
         if not any(
             notes.get(s, {}).get("parameters", {}).get(name) == values[name] for s in owners
         ):

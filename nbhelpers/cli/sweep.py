@@ -32,26 +32,24 @@ def sweep(grid: str | Path, folder: str | Path, scheduler: str = "", again: bool
     cells, workspace = read_grid(grid), Workspace(folder)
     exports, memory = check_grid(workspace, cells)
     print(f"{len(cells)} cells, which need {exports} exports (finished ones are reused).")
-    ids = _measurement_ids(workspace, cells, again)
-    todo = {id_: cell for id_, cell in ids.items() if not _done_file(workspace, id_).exists()}
-    if len(todo) < len(ids):
-        print(f"{len(ids) - len(todo)} cells are already measured; --again takes new samples.")
-    attempted = len(todo)
     with _dask_client(scheduler) if scheduler else _local_executor(memory) as executor:
-        for stage in ("exported", "prepared", "measured"):
-            for id_, cause in _run_round(executor, workspace, stage, dict(todo)):
-                cell = todo.pop(id_)
-                print(f"FAILED: {cell.label}\n{cause}", flush=True)
-                origin = {name: cell.values[name] for name in ("model", "recipe", "target")}
-                sample = results.new_sample(
-                    measurement_id=id_, **origin, cell=cell.label, error=cause
-                )
-                results.append(results.path_in(workspace), [sample])
-    return attempted - len(todo)
+        keys = {f"sweep-{digest(cell.values)[:12]}": cell for cell in cells}
+        exported = _run_round(executor, workspace, "exported", keys)
+        ids = _measurement_ids(workspace, list(exported.values()), again)
+        todo = {id_: cell for id_, cell in ids.items() if not _is_done(workspace, id_)}
+        if len(todo) < len(ids):
+            print(f"{len(ids) - len(todo)} cells are already measured; --again takes new samples.")
+        prepared = _run_round(executor, workspace, "prepared", todo)
+        measured = _run_round(executor, workspace, "measured", prepared)
+    return len(cells) - len(exported) + len(todo) - len(measured)
+
+
+def _export_id(cell: Cell) -> str:
+    return f"sweep-{digest(cell.export)[:12]}"
 
 
 def _job(stage: str, measurement_id: str, cell: Cell) -> Json:
-    export_id = f"sweep-{digest(cell.export)[:12]}"
+    export_id = _export_id(cell)
     if stage == "exported":
         return {"run_id": export_id, "steps": ["setup", "export"], "values": cell.export}
     job = {"run_id": measurement_id, "values": cell.values}
@@ -63,37 +61,51 @@ def _job(stage: str, measurement_id: str, cell: Cell) -> Json:
 
 def _run_round(
     executor: Any, workspace: Workspace, stage: str, cells: dict[str, Cell]
-) -> Iterator[tuple[str, str]]:
-    """Run each distinct job of a stage once. Yields the id and the cause of each failed cell."""
+) -> dict[str, Cell]:
+    """Run each distinct job of a stage once. Returns the cells that did not fail."""
     jobs = {id_: _job(stage, id_, cell) for id_, cell in cells.items()}
     submitted = {}
     for job in {job["run_id"]: job for job in jobs.values()}.values():
         where = _placement(executor, job["values"]["target"])
         future = executor.submit(_task, str(workspace.root), os.getcwd(), job, **where)
         submitted[job["run_id"]] = future, where.get("workers")
-    for id_, job in jobs.items():
+    passed = {}
+    for id_, cell in cells.items():
         try:
-            _wait(executor, *submitted[job["run_id"]])
-            print(f"{stage}: {cells[id_].label}", flush=True)
+            _wait(executor, *submitted[jobs[id_]["run_id"]])
+            print(f"{stage}: {cell.label}", flush=True)
+            passed[id_] = cell
         except Exception as error:  # a dead worker, too, fails its cell and no other
-            yield id_, str(error) or type(error).__name__
+            _store_failure(workspace, id_, cell, str(error) or type(error).__name__)
+    return passed
+
+
+def _store_failure(workspace: Workspace, measurement_id: str, cell: Cell, cause: str) -> None:
+    print(f"FAILED: {cell.label}\n{cause}", flush=True)
+    origin = {name: cell.values[name] for name in ("model", "recipe", "target")}
+    sample = results.new_sample(
+        measurement_id=measurement_id, **origin, cell=cell.label, error=cause
+    )
+    results.append(results.path_in(workspace), [sample])
 
 
 def _measurement_ids(workspace: Workspace, cells: list[Cell], again: bool) -> dict[str, Cell]:
-    """A cell keeps its id from one call to the next, which is what lets a sweep resume."""
+    """A cell keeps its id for as long as its files stay the same, which lets a sweep resume."""
     ids = {}
     for cell in cells:
-        key = digest(cell.values)[:12]
+        files = Notes(workspace, _export_id(cell)).facts("export")["programs"]
+        key = digest([cell.values, files])[:12]
         counter = workspace.root / "sweeps" / f"{key}.json"
         take = read_json(counter)["take"] if counter.exists() else 1
-        if again and _done_file(workspace, f"sweep-{key}-{take}").exists():
+        if again and Notes(workspace, f"sweep-{key}-{take}").get("compare"):
             write_json(counter, {"take": (take := take + 1)})
         ids[f"sweep-{key}-{take}"] = cell
     return ids
 
 
-def _done_file(workspace: Workspace, measurement_id: str) -> Path:
-    return Notes(workspace, measurement_id).folder / "compare.json"
+def _is_done(workspace: Workspace, measurement_id: str) -> bool:
+    note = Notes(workspace, measurement_id).get("compare")
+    return note is not None and not note["facts"].get("problem")
 
 
 def _task(root: str, cwd: str, job: Json) -> None:

@@ -48,7 +48,7 @@ def settle(target: Target, cool_celsius: float, limit_seconds: float) -> tuple[C
 def origin_of(deployment: Deployment, participant: str) -> Json:
     program, device = deployment.program, deployment.target.describe()
     options = program.artifact.facts.get("options", {})
-    settings = ("quantization", "group_size", "context_length", "prefill_chunk")
+    settings = ("quantization", "fp16", "group_size", "context_length", "prefill_chunk")
     return {
         "participant": participant,
         **deployment.origin,
@@ -76,7 +76,10 @@ def measure(
     measurement_id: str = "",
     participant: str = "",
 ) -> str:
-    """Append samples to the results, and return their id. Given an id, take only what it lacks."""
+    """Append samples to the results, and return their id. Given an id, take only what it lacks.
+
+    The first deployment of each back end is stored as the `exported` one, which a gate judges.
+    """
     measurement_id = safe_name(measurement_id or unique_name())
     workspace, target = deployments[0].workspace, deployments[0].target
     path = results.path_in(workspace)
@@ -85,10 +88,12 @@ def measure(
         for deployment in deployments
         for length in protocol.prompt_lengths
     ]
+    exported = {d.program.backend: d.program.sha256 for d in reversed(deployments)}.values()
+    results.append(path, [])  # a half line is set aside now, and a bad one refused before any work
     with workspace.lock(f"measurement-{measurement_id}"):
         done = Counter(
             tuple(map(sample.get, SAME_WORK))
-            for sample in (results.read(path) if path.exists() else [])
+            for sample in results.read(path)
             if sample.get("measurement_id") == measurement_id and not sample.get("error")
         )
         turns = [(n, c) for n, c in schedule(configurations, protocol.repeats) if n >= done[c.key]]
@@ -98,12 +103,15 @@ def measure(
             export.control_for(workspace, deployment.program)
         kl = {d.program.sha256: quality.standard_kl(workspace, d.program) for d in deployments}
         with target.exclusive():
+            cool_celsius = protocol.cool_celsius
             for repeat, configuration in Progress(turns, desc="Measuring", unit=" runs"):
-                sample = configuration.sample()
-                extra = {"kl": kl[sample["program_sha256"]], "repeat": repeat}
-                results.append(
-                    path, [results.new_sample(measurement_id=measurement_id, **sample, **extra)]
-                )
+                sample = configuration.sample(cool_celsius)
+                if not (sample["settled"] or sample["throttled"]):
+                    # In a warm room, it would wait in vain before every sample.
+                    cool_celsius = sample["temperature_c"]
+                file = sample["program_sha256"]
+                sample |= {"kl": kl[file], "repeat": repeat, "exported": file in exported}
+                results.append(path, [results.new_sample(measurement_id=measurement_id, **sample)])
     return measurement_id
 
 
@@ -124,9 +132,9 @@ class _Configuration:
         self.key = tuple(map(self.origin.get, SAME_WORK))
         self._checks: dict[bytes, str] = {}
 
-    def sample(self) -> Json:
+    def sample(self, cool_celsius: float) -> Json:
         deployment, protocol = self.deployment, self.protocol
-        before, waiting = settle(deployment.target, protocol.cool_celsius, protocol.settle_seconds)
+        before, waiting = settle(deployment.target, cool_celsius, protocol.settle_seconds)
         run = deployment.generate(
             self.prompt, max_new_tokens=protocol.generation_length, ignore_eos=True, warmup=True
         )

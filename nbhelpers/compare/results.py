@@ -5,6 +5,8 @@
 
 import json
 import os
+import re
+import sys
 import uuid
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
@@ -12,14 +14,16 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import pandas as pd
+from pydantic import ValidationError
+from pydantic_core import from_json
 
 from nbhelpers._core.console import shorten
 from nbhelpers._core.errors import CookbookError
 from nbhelpers._core.locks import locked
 from nbhelpers._core.textfile import read_text
+from nbhelpers.compare.sample import FORMAT, Sample
 from nbhelpers.workspace import Json, Workspace
 
-FORMAT = 1
 FILE_NAME = "results.jsonl"
 MAX_FILE_BYTES = 10**9
 
@@ -38,61 +42,84 @@ def _writing(path: Path) -> AbstractContextManager[object]:
 
 
 def append(path: Path, samples: Iterable[Json]) -> None:
-    """When this returns, the samples are on the disk."""
-    lines = "".join(json.dumps(sample, allow_nan=False) + "\n" for sample in samples).encode()
-    with _writing(path), path.open("a+b") as file:
-        file.seek(max(file.tell() - 1, 0))
-        if file.read(1) not in (b"", b"\n"):
-            file.seek(0)
-            last_line = file.read().rpartition(b"\n")[2]
-            if _parse(last_line.decode("utf-8-sig", "replace")) is None:
-                file.truncate(file.tell() - len(last_line))  # a killed writer's half line
-            else:
-                file.write(b"\n")  # an editor's
-        file.write(lines)
+    """When this returns, the samples are on the disk. If one is bad, none is stored."""
+    lines = [json.dumps(sample) + "\n" for sample in samples]
+    for line in lines:
+        _parse(line, "A new sample")
+    with _writing(path):
+        if path.exists():
+            _end_last_line(path)
+        _add(path, "".join(lines).encode())
+
+
+def _add(path: Path, content: bytes) -> None:
+    with path.open("ab") as file:
+        file.write(content)
         file.flush()
         os.fsync(file.fileno())
 
 
+def _end_last_line(path: Path) -> None:
+    """An editor may have left it open; a killed writer, half written. That half is set aside."""
+    with path.open("rb") as file:
+        file.seek(max(path.stat().st_size - 1, 0))
+        if file.read() in (b"", b"\n"):
+            return
+    last_line = read_text(path, limit_bytes=MAX_FILE_BYTES).rpartition("\n")[2].encode()
+    try:
+        from_json(last_line.strip() or b"{}")
+        _add(path, b"\n")
+    except ValueError:
+        aside = path.with_suffix(".unreadable.jsonl")
+        _add(aside, last_line + b"\n")
+        os.truncate(path, path.stat().st_size - len(last_line))
+        print(f"Moved the unreadable last line to {shorten(aside)}.", file=sys.stderr)
+
+
 def read(path: Path) -> list[Json]:
-    """The samples in a results file, or in a workspace's."""
+    """The samples in a results file, or in a workspace's. Reading changes nothing."""
     path = path / FILE_NAME if path.is_dir() else path
-    lines, samples = read_text(path, limit_bytes=MAX_FILE_BYTES).split("\n"), []
-    for number, line in enumerate(lines, 1):
-        sample = _parse(line)
-        if sample and sample["format"] != FORMAT:
-            raise CookbookError(
-                f"{shorten(path)} has samples of format {sample['format']}, and this release "
-                f"reads format {FORMAT}. Upgrade nbhelpers."
-            )
-        if sample:
-            samples.append(sample)
-        # The last line may be one that a killed writer did not finish.
-        elif line.strip() and not (number == len(lines) and _could_be_cut(line)):
-            raise CookbookError(
-                f"Line {number} of {shorten(path)} is not a sample. Give a {FILE_NAME} as "
-                "07_compare wrote it, or delete that line."
-            )
-    return samples
+    lines, name = read_text(path, limit_bytes=MAX_FILE_BYTES).split("\n"), shorten(path)
+    if _is_cut(lines[-1]):
+        print(f"Line {len(lines)} of {name} is cut short, and is left out.", file=sys.stderr)
+        lines.pop()
+    return [_parse(line, f"Line {n} of {name}") for n, line in enumerate(lines, 1) if line.strip()]
 
 
 def load(*paths: Path) -> pd.DataFrame:
     """The samples of any number of files, each once."""
-    samples = {sample["id"]: sample for path in paths for sample in read(path)}
+    files = [path / FILE_NAME if path.is_dir() else path for path in paths]
+    samples = {each["id"]: each for file in files if file.exists() for each in read(file)}
     if not samples:
-        raise CookbookError("There are no samples yet. Run 07_compare or a sweep first.")
+        raise CookbookError(
+            f"There are no samples yet in {', '.join(map(shorten, files))}. "
+            "Run 07_compare with measure on, or a sweep."
+        )
     return pd.DataFrame(samples.values())
 
 
 def merge(sources: Sequence[Path], destination: Path) -> int:
     """Add to `destination` the samples that it lacks, and return how many that was."""
-    destination.parent.mkdir(parents=True, exist_ok=True)
     offered = {sample["id"]: sample for source in sources for sample in read(source)}
     with _writing(destination):
-        known = {sample["id"] for sample in read(destination)} if destination.exists() else set()
+        append(destination, [])
+        known = {sample["id"] for sample in read(destination)}
         new = [sample for name, sample in offered.items() if name not in known]
         append(destination, new)
     return len(new)
+
+
+def require_no_samples(output: Path) -> None:
+    """Refuse to write a table over results, by whatever name or link they are reached."""
+    start = b""
+    if output.is_file():
+        with output.open("rb") as file:
+            start = file.read(10**6).replace(b"\0", b"")  # as UTF-16, too
+    if output.resolve().suffix.lower() == ".jsonl" or re.search(rb'"format"\s*:', start):
+        raise CookbookError(
+            f"{shorten(output)} is for stored results, which a table would replace. "
+            "Give the table a name of its own, ending in .csv or .md."
+        )
 
 
 def to_csv(table: pd.DataFrame) -> str:
@@ -116,15 +143,31 @@ def to_markdown(table: pd.DataFrame) -> str:
     return table.astype(object).map(as_text).to_markdown(index=False, disable_numparse=True) + "\n"
 
 
-def _parse(line: str) -> Json | None:
+def _parse(line: str, where: str) -> Json:
     try:
-        sample = json.loads(line)
-    except (ValueError, RecursionError):
-        return None
-    whole = isinstance(sample, dict) and "format" in sample and isinstance(sample.get("id"), str)
-    return sample if whole else None
+        sample = from_json(line, allow_inf_nan=False)
+        if isinstance(sample, dict) and sample.get("format", FORMAT) != FORMAT:
+            raise CookbookError(
+                f"{where} has format {sample['format']}, and this release reads format "
+                f"{FORMAT}. Upgrade nbhelpers."
+            )
+        Sample.model_validate(sample)
+        return sample
+    except ValidationError as error:
+        first = error.errors()[0]
+        problem = ": ".join(map(str, [*first["loc"], first["msg"]]))
+    except ValueError as error:
+        problem = str(error).replace("line 1 ", "")
+    raise CookbookError(
+        f"{where} is not a sample ({problem}). Correct or delete that line, or give a "
+        f"{FILE_NAME} as 07_compare wrote it."
+    )
 
 
-def _could_be_cut(line: str) -> bool:
-    start = '{"format": '
-    return line.startswith(start) or start.startswith(line)
+def _is_cut(line: str) -> bool:
+    """Whether this is the start of a line of ours, such as a killed writer leaves."""
+    try:
+        from_json(line)
+    except ValueError as error:
+        return line.startswith("{") and str(error).startswith("EOF")
+    return False

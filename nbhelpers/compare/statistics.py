@@ -1,16 +1,22 @@
 """From raw samples to medians with intervals, and what can be concluded from them."""
 
+from functools import cache
+
 import numpy as np
 import pandas as pd
 from scipy import stats
 
-# Samples that agree on all of these are repeats of one measurement.
+from nbhelpers._core.errors import CookbookError
+from nbhelpers.compare.sample import with_all_fields
+
+# Samples that agree on all of these did the same work.
 CONFIGURATION = [
     *("participant", "model", "recipe", "backend", "device", "target", "runner"),
-    *("quantization", "group_size", "context_length", "prefill_chunk", "program_sha256"),
+    *("quantization", "fp16", "group_size", "context_length", "prefill_chunk", "program_sha256"),
     *("cpu_threads", "concurrency", "prompt_length", "generation_length"),
 ]
 WORKLOAD = ["model", "concurrency", "prompt_length", "generation_length"]
+ROUNDING = ["recipe", "quantization", "fp16", "group_size"]
 RATES = {"prefill": "prefill_tokens_per_second", "decode": "decode_tokens_per_second"}
 MEDIANS = {
     "first_token_s": "time_to_first_token_seconds",
@@ -20,34 +26,78 @@ MEDIANS = {
     "kl": "kl",
 }
 CONFIDENCE = 0.90
+DRIFT = 0.10  # how far one device's medians move from day to day
+
+
+@cache
+def _interval_ranks(count: int) -> tuple[float, float]:
+    return stats.quantile_test(np.arange(count)).confidence_interval(CONFIDENCE)
 
 
 def median_interval(values: pd.Series) -> tuple[float, float]:
     """Two of the samples. It assumes no shape, and is NaN for fewer than 5."""
-    known = values.dropna().to_numpy(float)
-    if not len(known):
+    known = np.sort(values.dropna().to_numpy(float))
+    if len(known) < 5:
         return np.nan, np.nan
-    return stats.quantile_test(known).confidence_interval(CONFIDENCE)
+    low, high = _interval_ranks(len(known))
+    return known[int(low)], known[int(high)]
+
+
+def noise(values: pd.Series) -> tuple[float, float]:
+    """The median's interval or, where there are too few samples for one, their whole range."""
+    return median_interval(values) if values.count() >= 5 else (values.min(), values.max())
+
+
+def unthrottled(samples: pd.DataFrame) -> pd.DataFrame:
+    """A throttled sample times the heat, so it counts only where there is no other."""
+    hot = samples["throttled"].eq(True)
+    return samples if hot.all() else samples[~hot]
+
+
+def _agree(these: pd.DataFrame, those: pd.DataFrame) -> bool:
+    def apart(one: pd.Series, other: pd.Series) -> bool:
+        return noise(one)[0] > noise(other)[1] and one.median() > other.median() * (1 + DRIFT)
+
+    return these["check"].eq("failed").any() == those["check"].eq("failed").any() and not any(
+        apart(these[column], those[column]) or apart(those[column], these[column])
+        for column in (*RATES.values(), "peak_rss_mib")
+    )
+
+
+def _pools(samples: pd.DataFrame) -> list[pd.DataFrame]:
+    """One configuration's samples, with measurements together only where they agree."""
+    pools: list[list[pd.DataFrame]] = []
+    for _, taken in samples.groupby("measurement_id", dropna=False, sort=False):
+        if pool := next((pool for pool in pools if _agree(pool[0], taken)), None):
+            pool.append(taken)
+        else:
+            pools.append([taken])
+    return [pd.concat(pool) for pool in pools]
+
+
+def _row(pool: pd.DataFrame, apart: bool) -> dict[str, object]:
+    counted, checks = unthrottled(pool), set(pool["check"].fillna("unchecked"))
+    row = {
+        **pool[CONFIGURATION].iloc[0],
+        "measurement": pool["measurement_id"].iloc[-1] if apart else None,
+        "samples": len(pool),
+        **counted[[*(RATES | MEDIANS).values()]].set_axis([*RATES, *MEDIANS], axis=1).median(),
+        "throttled": pool["throttled"].eq(True).sum(),
+        "check": next(check for check in ("failed", "unchecked", "passed") if check in checks),
+    }
+    for name, column in RATES.items():
+        row[f"{name}_low"], row[f"{name}_high"] = median_interval(counted[column])
+    return row
 
 
 def summarize(samples: pd.DataFrame) -> pd.DataFrame:
-    """One row for each configuration. Rates are tokens per second."""
-    numbers = [*RATES.values(), *MEDIANS.values()]
-    samples = samples.reindex(columns=[*CONFIGURATION, *numbers, "check", "throttled", "error"])
-    samples = samples[samples["error"].isna()].astype(dict.fromkeys(numbers, float))
-    samples["check"] = samples["check"].map({"passed": 0, "failed": 2}).fillna(1)
-    samples["throttled"] = samples["throttled"].eq(True)
-    groups = samples.groupby(CONFIGURATION, dropna=False, sort=False)
-    table = groups.agg(
-        samples=("check", "size"),
-        **{name: (column, "median") for name, column in (RATES | MEDIANS).items()},
-        throttled=("throttled", "sum"),
-        check=("check", "max"),
-    ).reset_index()
-    for name, column in RATES.items():
-        bounds = [median_interval(values) for _, values in groups[column]]
-        table[[f"{name}_low", f"{name}_high"]] = np.reshape(bounds, (-1, 2))
-    table["check"] = table["check"].map({0: "passed", 1: "unchecked", 2: "failed"})
+    """A row for each configuration, or more if its measurements disagree. Rates are tokens/s."""
+    samples = with_all_fields(samples).query("error.isna()")
+    if samples.empty:
+        raise CookbookError("Every stored sample is a failure. `--csv FILE` writes their causes.")
+    samples = samples.assign(fp16=samples["fp16"].eq(True))
+    groups = [_pools(each) for _, each in samples.groupby(CONFIGURATION, dropna=False, sort=False)]
+    table = pd.DataFrame([_row(pool, len(pools) > 1) for pools in groups for pool in pools])
     table["weights_gb_per_s"] = table["weight_bytes"] * table["decode"] / 1e9
     table["unbeaten"], table["decode_vs_best"] = False, ""
     for _, rivals in table.groupby(WORKLOAD, dropna=False):
@@ -72,7 +122,8 @@ def _unbeaten(rivals: pd.DataFrame) -> np.ndarray:
     # Without intervals or a quality figure, nothing shows that the other is no worse.
     known = rivals[["decode_low", "prefill_low"]].notna().all(axis=1).to_numpy()
     has_kl = rivals["kl"].notna().to_numpy()
-    same_recipe = rivals["recipe"].to_numpy()[:, None] == rivals["recipe"].to_numpy()[None, :]
+    recipe = rivals.groupby(ROUNDING, dropna=False).ngroup().to_numpy()
+    same_recipe = recipe[:, None] == recipe[None, :]
     beats &= np.outer(known, known) & (np.outer(has_kl, has_kl) | same_recipe)
     return ~beats.any(axis=0)
 

@@ -3,7 +3,6 @@
 import numpy as np
 import pandas as pd
 
-from nbhelpers._core.errors import CookbookError
 from nbhelpers.compare.statistics import CONFIGURATION, RATES, WORKLOAD
 
 
@@ -20,7 +19,10 @@ def labels(table: pd.DataFrame, shown: tuple[str, ...] = ()) -> pd.Series:
     """A name for each row: recipe, back end, target, and what else differs and is not `shown`."""
     always = ["recipe", "backend", "target"]
     label = table[always].fillna("").astype(str).agg(" · ".join, axis=1).str.strip(" ·")
-    for name in (name for name in CONFIGURATION if name not in (*always, *shown, "prompt_length")):
+    label += table["fp16"].map({True: " · fp16", False: ""})
+    for name in [*CONFIGURATION, "measurement"]:
+        if name in (*always, *shown, "prompt_length", "fp16"):
+            continue
         values = table[name].map(lambda value: "" if pd.isna(value) else _short(value))
         rivals = [label, *(table[name] for name in shown)]
         ambiguous = values.groupby(rivals, dropna=False).transform("nunique") > 1
@@ -47,8 +49,6 @@ def leaderboard(table: pd.DataFrame) -> pd.DataFrame:
             for mid, low, high in rows
         ]
 
-    if table.empty:
-        raise CookbookError("Every stored sample is a failure. `--csv FILE` writes their causes.")
     table = table.assign(wrong=table["check"] == "failed", slowness=-table["decode"])
     table = table.sort_values(["wrong", *WORKLOAD, "slowness"])
     board = pd.DataFrame(

@@ -1,0 +1,81 @@
+"""What release 0.1.0 stored, and the example in the manual, keep working."""
+
+import json
+import re
+import tarfile
+
+import pytest
+import tiny
+from support import ROOT, TINY, nbhelpers
+
+from nbhelpers import profile
+from nbhelpers.cli import main, pack
+from nbhelpers.compare import results
+from nbhelpers.export import Program
+from nbhelpers.notes import Notes
+from nbhelpers.workspace import Workspace
+
+
+@pytest.fixture
+def stored(tmp_path):
+    with tarfile.open(ROOT / "tests/format-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    return Workspace(tmp_path / "workspace")
+
+
+def deploy(workspace):
+    """Run 04, and see that it answers from the stored files with no new one."""
+    before = sorted(workspace.root.glob("programs/*")), sorted(workspace.root.glob("weights/*"))
+    nbhelpers("run", "--workspace", workspace.root, "--only", "deploy", *TINY[3:])
+    summary = json.loads((workspace.root / "summary.json").read_text())
+    (chat,) = [run for run in summary["runs"] if run["name"] == "chat"]
+    assert (summary["status"], chat["text"], chat["check"]) == ("ok", tiny.ANSWER, "passed")
+    after = sorted(workspace.root.glob("programs/*")), sorted(workspace.root.glob("weights/*"))
+    assert after == before and before[0]
+
+
+def test_every_artifact_and_note_opens(stored):
+    folders = [stored.relative(record.parent) for record in stored.root.glob("*/*/record.json")]
+    assert len([stored.open(folder) for folder in folders]) == 12
+    programs = [Program.open(stored, name) for name in folders if name.startswith("programs/")]
+    assert sorted(program.variant for program in programs) == ["calibrated", "calibrated", "lean"]
+    notes = Notes(stored)
+    assert list(notes.all()) == ["setup", "export", "build", "deploy", "profile", "compare"]
+    tokenizer = notes.model().tokenizer
+    assert tokenizer.decode(tokenizer.encode(tiny.ANSWER)) == tiny.ANSWER
+    dump = profile.given(stored, str(stored.root / notes.facts("profile")["path"]))
+    assert len(profile.leaf_events(dump))
+
+
+def test_its_results_and_report_are_shown(stored, capsys):
+    summary = stored.root / "summary.json"
+    before, samples = json.loads(summary.read_text()), results.path_in(stored).read_bytes()
+    assert main(["results", "--workspace", str(stored.root)]) == 0
+    rows = re.findall(r"(\w+) · xnnpack · host +\| 16 +\| 8 +\| 5 ", capsys.readouterr().out)
+    assert sorted(rows) == ["calibrated", "lean"]
+    assert main(["report", "--workspace", str(stored.root)]) == 0
+    assert before.items() <= json.loads(summary.read_text()).items()
+    assert tiny.ANSWER in (stored.root / "report.html").read_text()
+    assert results.path_in(stored).read_bytes() == samples
+
+
+def test_its_export_deploys_without_exporting_again(stored):
+    deploy(stored)
+
+
+def test_its_pack_unpacks_and_runs(stored, tmp_path):
+    pack.unpack(tmp_path / "pack.zip", student := Workspace(tmp_path / "student"))
+    deploy(student)
+
+
+def test_the_example_in_the_api_page_runs(tiny_model, tmp_path, monkeypatch, capsys):
+    example = re.search(r"```python\n(.*?)```", (ROOT / "docs/api.md").read_text(), re.S)[1]
+    # A folder of that name takes the place of the Hub's model.
+    name = tmp_path / re.search(r'prepare\(workspace, "(.+)"\)', example)[1]
+    name.parent.mkdir()
+    name.symlink_to(tiny_model)
+    monkeypatch.chdir(tmp_path)
+    exec(example, variables := {})
+    run = variables["run"]
+    assert variables["model"].shape.dim == tiny.WIDTH
+    assert run.text and f"{run.text} " in capsys.readouterr().out

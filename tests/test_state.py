@@ -1,0 +1,154 @@
+"""A notebook's `Step`, and what the workspace says after runs that fail, die or overlap."""
+
+import json
+import os
+import subprocess
+import sys
+import zipfile
+
+import pytest
+import tiny
+from support import NBHELPERS, TINY, nbhelpers, wait_until
+
+from nbhelpers import CookbookError
+from nbhelpers.cli import main, pack, pipeline
+from nbhelpers.notes import Notes, declared
+from nbhelpers.step import Step
+from nbhelpers.workspace import Workspace
+
+
+def summary_of(workspace):
+    return json.loads((workspace.root / "summary.json").read_text())
+
+
+def variables_of(step, folder, **given):
+    return declared(step) | {"workspace": str(folder)} | given
+
+
+def test_a_step_converts_its_parameters_and_leaves_other_variables(tmp_path):
+    variables = variables_of("build", tmp_path, host_vulkan="false", jobs="2", colour="red")
+    variables["In"] = ["# Parameters\njobs = 2"]
+    step = variables["step"] = Step("build", variables)
+    assert (variables["host_vulkan"], variables["jobs"], step.headless) == (False, 2, False)
+    variables |= {"runners": [], "model": object()}  # later cells', when it is run again
+    Step("build", variables).finish(runners={})
+    assert set(step.notes.get("build")["parameters"]) == set(pipeline.defaults("build"))
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"jobs": -1}, "jobs must be a whole number"),
+        ({"host_vulcan": 1}, "Did you mean 'host_vulkan'"),
+        ({"recipe": "lean"}, "Unknown parameter 'recipe'"),
+    ],
+)
+def test_a_step_refuses_what_papermill_would_let_through(tmp_path, given, message):
+    with pytest.raises(CookbookError, match=message):
+        Step("build", variables_of("build", tmp_path, **given))
+
+
+def test_a_notebook_of_your_own_has_the_parameters_that_it_sets(tmp_path):
+    variables = {"workspace": tmp_path, "repeats": "3", "model": object()}
+    assert Step("mine", variables).parameters == {"workspace": str(tmp_path), "repeats": 3}
+
+
+@pytest.mark.parametrize(("run_id", "start"), [("", "."), ("headless", "notebooks")])
+def test_paths_start_at_the_top_of_a_checkout_whatever_the_workspaces_name(
+    tmp_path, monkeypatch, run_id, start
+):
+    (tmp_path / "Makefile").touch()
+    (tmp_path / "notebooks").mkdir()
+    monkeypatch.chdir(tmp_path / "notebooks")
+    step = Step("build", variables_of("build", "other", run_id=run_id))
+    assert step.workspace.root == (tmp_path / start / "other").resolve()
+
+
+def test_importing_step_leaves_the_exporter_and_the_runner_alone():
+    script = "import sys, nbhelpers.step; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert not {"nbhelpers.export", "nbhelpers.run", "nbhelpers.model", "torch"} & set(loaded)
+
+
+def test_a_notebook_opened_too_early_names_all_that_must_run_first(tmp_path):
+    step = Step("deploy", variables_of("deploy", tmp_path))
+    with pytest.raises(CookbookError, match="Run 01_setup, then 02_export, then 03_build first"):
+        step.deployments()
+    step.notes.put("export", {"facts": {}})  # as with a file from elsewhere, which needs no model
+    with pytest.raises(CookbookError, match="Run 03_build first"):
+        step.deployments()
+
+
+def test_the_report_has_its_date_its_question_and_why_the_answer_stopped(finished):
+    page = (finished / "report.html").read_text()
+    assert f"Question: {tiny.QUESTION}\nAnswer: {tiny.ANSWER}" in page
+    assert "stopped by: eos" in page and summary_of(Workspace(finished))["time"] in page
+
+
+def assert_no_earlier_answer(workspace, error):
+    for _ in ("as the run left it", "after `nbhelpers report`"):
+        summary = summary_of(workspace)
+        assert (summary["status"], summary["runs"]) == ("failed", [])
+        assert error in summary["error"] and summary["programs"]
+        assert tiny.ANSWER not in (workspace.root / "report.html").read_text()
+        assert main(["report", "--workspace", str(workspace.root)]) == 0
+
+
+def test_a_failed_run_shows_no_earlier_answer_until_its_step_is_finished(workspace):
+    deploy = ("run", "--workspace", workspace.root, "--only", "deploy")
+    nbhelpers(*deploy, "-p", "backend", "vulkan", expect=1)
+    assert_no_earlier_answer(workspace, "04_deploy")
+    Step("deploy", variables_of("deploy", workspace.root)).finish(runs=[])
+    main(["report", "--workspace", str(workspace.root)])
+    assert summary_of(workspace)["status"] == "ok"
+
+
+def test_a_killed_run_does_not_leave_the_last_ok(workspace):
+    argv = [*NBHELPERS, "run", "--workspace", workspace.root, "--only", "deploy"]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE) as run:
+        assert b"04_deploy" in run.stdout.readline()
+        run.kill()
+    assert_no_earlier_answer(workspace, "was killed")
+
+
+def test_a_notebook_that_is_started_by_hand_withdraws_its_last_results(workspace):
+    Step("deploy", variables_of("deploy", workspace.root))
+    main(["report", "--workspace", str(workspace.root)])
+    assert summary_of(workspace)["runs"] == []
+
+
+def test_a_run_that_ends_after_anothers_export_does_not_put_the_old_one_back(workspace, notes):
+    newer = notes.get("export")
+    newer["facts"] = {name: values[:1] for name, values in newer["facts"].items()}
+    argv = [*NBHELPERS, "run", "--workspace", workspace.root, "--only", "deploy", *TINY[3:]]
+    with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as run:
+        wait_until(notes.failure)
+        with workspace.lock("notes"):
+            notes.put("export", newer)
+        output = run.communicate()[0]
+    assert run.returncode == 0 and tiny.ANSWER in output and "Another run changed" in output
+    assert notes.facts("export") == newer["facts"] and list(notes.all()) == ["setup", "export"]
+    assert (len(summary_of(workspace)["programs"]), summary_of(workspace)["runs"]) == (1, [])
+
+
+def test_pack_refuses_a_damaged_file_whose_time_stamp_was_kept(workspace, notes, tmp_path):
+    path = notes.model().weights_path
+    before = path.stat()
+    with path.open("r+b") as file:
+        file.seek(before.st_size // 2)
+        file.write(bytes(1000))
+    os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    with pytest.raises(CookbookError, match=f"{path.name} is damaged, so nothing was packed"):
+        pack.pack(workspace, tmp_path / "class.zip")
+    assert not list(tmp_path.glob("*class.zip*"))
+
+
+def test_a_pack_does_not_send_students_to_the_teachers_phone(workspace, notes, tmp_path):
+    note = notes.get("build")
+    note["parameters"] |= {"target": "SERIAL123", "ndk": "/teachers/ndk"}
+    notes.put("build", note | {"facts": note["facts"] | {"target": "SERIAL123"}})
+    pack.pack(workspace, tmp_path / "class.zip")
+    manifest = zipfile.ZipFile(tmp_path / "class.zip").read(pack.MANIFEST)
+    assert b"SERIAL123" not in manifest and b"/teachers" not in manifest
+    pack.unpack(tmp_path / "class.zip", student := Workspace(tmp_path / "student"))
+    assert Notes(student).deployments()[0].target.name == "host"
