@@ -1,11 +1,20 @@
 """The one exception that users are meant to read."""
 
 import difflib
+import re
 from collections.abc import Iterable
+
+
+def without_colour(text: str) -> str:
+    """Other programs' output, without the codes that they meant for a terminal."""
+    return re.sub(r"\x1b(?:\[[\d;?]*[A-Za-z])?", "", text)
 
 
 class CookbookError(Exception):
     """A failure whose message names the cause and the remedy."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(without_colour(message))
 
     def _render_traceback_(self) -> list[str]:
         # IPython's hook: show the message without frames of our plumbing.

@@ -7,7 +7,7 @@ import psutil
 
 from nbhelpers._core import process
 from nbhelpers._core.console import Progress, shorten
-from nbhelpers._core.errors import CookbookError
+from nbhelpers._core.errors import CookbookError, without_colour
 
 BYTES_PER_JOB = 2e9
 _ERROR = re.compile(
@@ -24,7 +24,7 @@ def default_jobs() -> int:
 
 def first_error(output: str) -> str:
     """The first error with the lines that explain it. Later errors mostly follow from it."""
-    lines = [line for line in output.splitlines() if line.strip()]
+    lines = [line for line in without_colour(output).splitlines() if line.strip()]
     start = next((i for i, line in enumerate(lines) if _ERROR.search(line)), max(len(lines) - 4, 0))
     return "\n".join(line[:300] for line in lines[start : start + 4])
 

@@ -67,7 +67,7 @@ def explain(arguments: Namespace) -> int:
     for finding in reading.findings:
         print(f"{finding.severity}: {finding.message} {finding.remedy}".rstrip())
         if finding.line:
-            print(f"    | {finding.line[:160]}")
+            print(f"    | {finding.line}")
     if not reading.failure:
         print(
             "The run finished. A log cannot show whether the text is right: 04_deploy checks that."

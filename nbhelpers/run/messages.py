@@ -1,4 +1,4 @@
-"""What the runner's messages mean. The most specific cause of a failure comes first."""
+"""What the runner's messages mean. Where several fit one line, the first is taken."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from typing import NamedTuple
 class Meaning(NamedTuple):
     code: str
     pattern: str
-    message: str  # may use the pattern's groups, as {0}
+    message: str  # may use the pattern's groups, as {0}, and the whole {line}
     remedy: str = ""
 
 
@@ -15,13 +15,14 @@ LESS_MEMORY = "Close apps, or export with a shorter context, the default recipe 
 CAUSES = (
     Meaning(
         "low_memory_killer",
-        r"(?:lowmemorykiller|lmkd)\s*:\s*Kill",
+        r"^Kill(?:ing)? '.*' \(\d+\)",
         "Android's low-memory killer ended a process.",
         LESS_MEMORY,
     ),
+    Meaning("out_of_gpu_memory", "OUT_OF_DEVICE_MEMORY", "The GPU ran out of memory.", LESS_MEMORY),
     Meaning(
         "out_of_memory",
-        r"bad_alloc|OUT_OF_(?:DEVICE|HOST)_MEMORY|Memory allocation failed|[Oo]ut of memory",
+        r"bad_alloc|OUT_OF_HOST_MEMORY|OutOfMemoryError|Memory allocation failed|[Oo]ut of memory",
         "The runner ran out of memory.",
         LESS_MEMORY,
     ),
@@ -44,6 +45,18 @@ CAUSES = (
         "Check --tokenizer_path: it takes the model's tokenizer.json or tokenizer.model.",
     ),
     Meaning(
+        "no_lookahead_engine",
+        r"RE2 doesn't support lookahead",
+        "The tokenizer's pattern has a look-ahead, and the runner lacks the regex engine for it.",
+        "Build it with -DSUPPORT_REGEX_LOOKAHEAD=ON and link regex_lookahead, or use 03_build.",
+    ),
+    Meaning(
+        "token_outside_vocabulary",
+        r"out ?side of v[ao]cab",
+        "A token is outside the tokenizer's vocabulary: {line}.",
+        "Use the tokenizer of the model that was exported.",
+    ),
+    Meaning(
         "missing_prompt_file",
         r"Failed to (?:open|read) prompt file",
         "The prompt file could not be read.",
@@ -63,13 +76,13 @@ CAUSES = (
     ),
     Meaning(
         "context_overrun",
-        r"start_pos: (\d+) must be less",
-        "Generation ran past the context of {0} tokens.",
+        r"start_pos: \d+ must be less|\(valid_resize\) is false",
+        "The context is full: generation ran past the length that the file was exported for.",
         "Lower --max_new_tokens, so that the prompt and the answer fit together.",
     ),
     Meaning(
         "temperature_out_of_range",
-        r"Temperature must be in \[0, 1\], got (\S+)",
+        r"Temperature must be in \[0, 1\], got (-?[\d.]+)",
         "The temperature {0} is outside the runner's range.",
         "Use a temperature from 0 to 1.",
     ),
@@ -87,7 +100,7 @@ CAUSES = (
     ),
     Meaning(
         "missing_operator",
-        r"(?:Missing operator: \[\d+\] |kernel ')([\w:.]+)",
+        r"(?:Missing operator: \[\d+\] |kernel ')([\w:]+(?:\.\w*?out)?)",
         "The runner has no kernel for {0}.",
         "Build it with the LLM and quantized kernels, as 03_build does.",
     ),
@@ -98,24 +111,37 @@ CAUSES = (
         "Export with a smaller prefill_chunk, or run the XNNPACK file.",
     ),
     Meaning(
-        "cannot_start",
-        r"(CANNOT LINK EXECUTABLE.*|not executable: .*|error while loading shared libraries.*)",
-        "The system could not start the runner: {0}",
-        "Use a runner that was built for this target, as 03_build does.",
+        "vulkan_error",
+        r"(VK_ERROR_[A-Z_]+|Missing support for extension.{,80})",
+        "The GPU's driver refused the work: {0}.",
+        "Update the system, or run the XNNPACK file. If an extension is missing, try 4w.",
     ),
     Meaning(
-        "crash",
-        r"(Fatal signal \d+ \(\w+\)|Segmentation fault|terminating due to uncaught .*|Aborted)",
-        "The runner crashed: {0}.",
-        "If this was the Vulkan file, try the XNNPACK one: a fault in the GPU driver is common.",
+        "not_executable",
+        r"sh: .*Permission denied",
+        "The shell may not run or open that file: {line}.",
+        "Run `chmod +x` on the runner. On a phone, it must be under /data/local/tmp.",
+    ),
+    Meaning(
+        "shell_syntax",
+        r"sh: .*syntax error",
+        "The shell did not understand the command: {line}.",
+        "It reads a chat prompt's <| as a redirection. Send the prompt with --prompt_file.",
+    ),
+    Meaning(
+        "cannot_start",
+        r"CANNOT LINK|not executable: |loading shared libraries|UnsatisfiedLinkError"
+        r"|sh: .*(?:not found|No such file|Exec format)",
+        "The system could not start the runner: {line}.",
+        "Check its path, and use one that was built for this target, as 03_build does.",
     ),
 )
 
 WARNINGS = (
     Meaning(
         "etdump_not_written",
-        r"Failed to open etdump file at path: (.*)",
-        "No ETDump was written, because {0} could not be opened.",
+        r"Failed to open etdump file",
+        "No ETDump was written, because its file could not be opened.",
         "Give --etdump_path a folder that exists and can be written to.",
     ),
 )
@@ -133,7 +159,7 @@ HARMLESS = (
     ),
     Meaning(
         "regex_fallback",
-        r"Error parsing '|Re2 failed to compile|invalid perl operator|lookahead",
+        r"Error parsing '|Re2 failed to compile|invalid perl operator",
         "The tokenizer's pattern has a look-ahead, so a second regex engine takes it.",
     ),
     Meaning("mali_probe", r"large_page_conf", "Mali's driver looks for an optional setting."),

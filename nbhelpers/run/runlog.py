@@ -3,8 +3,10 @@
 import re
 import signal
 from dataclasses import asdict, dataclass
+from itertools import product
 
-from nbhelpers.run import messages
+from nbhelpers.run import loglines, messages
+from nbhelpers.run.loglines import CRASH, Line
 from nbhelpers.workspace import Json
 
 Metrics = dict[str, float | None]
@@ -24,27 +26,17 @@ DEFINITIONS = {
     "peak_rss_mib": "the most memory that the process held",
 }
 
-# In a merged log these start in the middle of the generated text.
-_RUNNER_LINE = re.compile(
-    r"(?:(?P<level>[DIEF]) (?:[\d:.]{8,15} )?(?:executorch|tokenizers):|\[)\w+\.\w+:\d+\] ?"
-    r"(?P<text>.*)"
-)
-_SYSTEM_LINE = re.compile(
-    r"(?:logcat: |\d\d-\d\d \d\d:\d\d:\d\d\.\d+ |[VDIWEF]/[\w ]+\( *\d+\): |[EW]\d{4} "
-    r"|CANNOT LINK|libc\+\+abi|terminate called|  what\(\)|Segmentation fault|Aborted"
-    r"|\S*(?:sh|llama_main): |\S*mali\S*).*|.*large_page_conf.*",
-    re.IGNORECASE,
-)
 _NUMBER = r"(\d{1,15}(?:\.\d+)?)"
+_SECONDS = rf"\s*{_NUMBER} ?\("
 _LOGGED_METRICS = {
-    "prompt_tokens": rf"Prompt Tokens: {_NUMBER}",
-    "generated_tokens": rf"Generated Tokens: {_NUMBER}",
-    "load_seconds": rf"Model Load Time:\s+{_NUMBER}",
-    "total_seconds": rf"Total inference time:\s+{_NUMBER}",
-    "prefill_seconds": rf"Prompt evaluation:\s+{_NUMBER}",
-    "decode_seconds": rf"Generated \d+ tokens:\s+{_NUMBER}",
-    "time_to_first_token_seconds": rf"Time to first generated token:\s+{_NUMBER}",
-    "sampling_seconds": rf"Sampling time over \d+ tokens:\s+{_NUMBER}",
+    "prompt_tokens": r"Prompt Tokens: (\d{1,15})\s*G",
+    "generated_tokens": r"Generated Tokens: (\d{1,15})",
+    "load_seconds": rf"Model Load Time:{_SECONDS}",
+    "total_seconds": rf"Total inference time:{_SECONDS}",
+    "prefill_seconds": rf"Prompt evaluation:{_SECONDS}",
+    "decode_seconds": rf"Generated \d+ tokens:{_SECONDS}",
+    "time_to_first_token_seconds": rf"Time to first generated token:{_SECONDS}",
+    "sampling_seconds": rf"Sampling time over \d+ tokens:{_SECONDS}",
 }
 _OBSERVED_SPANS = {
     "load_seconds": ("model_load_start_ms", "model_load_end_ms"),
@@ -53,7 +45,11 @@ _OBSERVED_SPANS = {
     "decode_seconds": ("prompt_eval_end_ms", "inference_end_ms"),
     "time_to_first_token_seconds": ("inference_start_ms", "first_token_ms"),
 }
-_GAVE_UP = re.compile(r"Failed to (?:run|create|warmup) llama runner")
+_GAVE_UP = r"Failed to (?:run|create|warmup) llama runner"
+_FINISHED = r"Prompt Tokens: |PyTorchObserver "
+_WENT_ON = rf"Resetting threadpool|Loaded \w+ tokenizer|Reading metadata|RSS after|{_FINISHED}"
+_STACK_TRACE = r"at \S+\(|\.\.\. \d+ more|FATAL EXCEPTION|Process: "
+MAX_QUOTED_ERRORS = 8
 
 
 @dataclass(frozen=True)
@@ -81,40 +77,57 @@ class Reading:
 
 
 def read(log: str, exit_code: int | None = None) -> Reading:
-    findings = []
-    starts = [match.start() for match in re.finditer(r"\] Creating LLaMa runner", log)]
+    lines, findings = loglines.split(log), []
+    starts = [i for i, line in enumerate(lines) if line.search("Creating LLaMa runner")]
     if len(starts) > 1:
-        log = log[starts[-1] :]
+        lines = lines[starts[-1] :]
         findings.append(Finding("note", "several_runs", f"This is the last of {len(starts)} runs."))
-    lines = _messages(log)
-    metrics = _metrics(log, "\n".join(text for _, text in lines))
-    finished = metrics["total_seconds"] is not None
-    if not finished or exit_code or any(_GAVE_UP.search(text) for _, text in lines):
-        findings.insert(0, _cause(lines, exit_code))
+    logged = "\n".join(text for line in lines for text in reversed(line.joined))
+    metrics = _metrics(logged)
+    # What came before a run's figures did not stop it, and a line is harmless only if it went on.
+    end = _first(lines, _FINISHED) if metrics["total_seconds"] is not None else 0
+    went_on = len(lines) - _first(lines[::-1], _WENT_ON)
+    explained = _matches("warning", messages.WARNINGS, lines)
+    explained += _matches("harmless", messages.HARMLESS, lines[:went_on])
+    understood = {finding.line for finding in explained}
+    errors = _errors(lines, understood)
+    known = _matches("error", messages.CAUSES, lines[end:])
+    crash = next(filter(None, (line.search(CRASH) for line in lines[end:])), None)
+    if not end or exit_code or known or crash or any(line.search(_GAVE_UP) for line in lines):
+        unknown = _errors(lines[end:], understood)
+        findings.insert(0, known[0] if known else _cause(unknown, crash and crash[0], exit_code))
+        severity, errors = "note", [text for text in errors if text != findings[0].line]
     else:
-        findings += _how_it_stopped(log)
-    findings += _matches("warning", messages.WARNINGS, lines)
-    findings += _matches("harmless", messages.HARMLESS, lines)
-    return Reading(metrics, findings)
+        severity = "warning"
+        findings += _how_it_stopped(logged)
+    for text in errors[:MAX_QUOTED_ERRORS]:
+        findings.append(Finding(severity, "other_error", "This error was logged too.", line=text))
+    return Reading(metrics, [*findings, *{each.code: each for each in explained}.values()])
 
 
-def _messages(log: str) -> list[tuple[str, str]]:
-    """The level and text of each line that the runner or the system wrote, not the model."""
-    found = []
-    for line in log.splitlines():
-        if match := _RUNNER_LINE.search(line):
-            found.append((match["level"] or "", match["text"]))
-        elif _SYSTEM_LINE.match(line):
-            found.append(("", line))
-    return found
+def _first(lines: list[Line], pattern: str) -> int:
+    return next((i for i, line in enumerate(lines) if line.search(pattern)), len(lines))
 
 
-def _metrics(log: str, logged: str) -> Metrics:
+def _errors(lines: list[Line], explained: set[str]) -> list[str]:
+    """Each error once. A tombstone follows a crash, and only one of its lines is a reason."""
+    crash, errors = _first(lines, CRASH), []
+    for index, (line, following) in enumerate(zip(lines, [*lines[1:], None], strict=True)):
+        # The Python runtime logs no levels: its cause is the line before it gives up.
+        is_last_word = not line.level and following and following.search(_GAVE_UP)
+        is_error = (line.level in ("E", "F", "A") or is_last_word) and index < crash
+        if is_error or line.search("^Abort message"):
+            errors.append(line.quoted)
+    errors = [text for text in errors if not re.match(f"{_GAVE_UP}|{_STACK_TRACE}", text)]
+    return [text for text in dict.fromkeys(errors) if text and text not in explained]
+
+
+def _metrics(logged: str) -> Metrics:
     metrics: Metrics = dict.fromkeys(DEFINITIONS)
     for name, pattern in _LOGGED_METRICS.items():
         if values := re.findall(pattern, logged):
             metrics[name] = float(values[-1])
-    if summaries := re.findall(r"PyTorchObserver (\{.*\})", log):
+    if summaries := re.findall(r"PyTorchObserver ?(\{.*\})", logged):
         # Not parsed as JSON: a rate over zero milliseconds is printed as inf or nan.
         pairs = re.findall(r'"(\w+)": ?(\d{1,15})\s*[,}]', summaries[-1])
         observed = {name: int(value) for name, value in pairs}
@@ -148,29 +161,28 @@ def with_rates(metrics: Metrics) -> Metrics:
 
 
 def _matches(
-    severity: str, meanings: tuple[messages.Meaning, ...], lines: list[tuple[str, str]]
+    severity: str, meanings: tuple[messages.Meaning, ...], lines: list[Line]
 ) -> list[Finding]:
+    """In the order of the log."""
     findings = []
-    for code, pattern, *wording in meanings:
-        if match := next(filter(None, (re.search(pattern, text) for _, text in lines)), None):
-            message, remedy = (words.format(*match.groups()) for words in wording)
-            findings.append(Finding(severity, code, message, remedy, match.string.strip()))
+    for line, (code, pattern, *wording) in product(lines, meanings):
+        if match := line.search(pattern):
+            message, remedy = (words.format(*match.groups(), line=line.quoted) for words in wording)
+            findings.append(Finding(severity, code, message, remedy, line.quoted))
     return findings
 
 
-def _cause(lines: list[tuple[str, str]], exit_code: int | None) -> Finding:
-    if known := _matches("error", messages.CAUSES, lines):
-        return known[0]
-    if exit_code == 128 + signal.SIGKILL:
+def _cause(errors: list[str], crash: str | None, exit_code: int | None) -> Finding:
+    """Of a failure that no known message explains."""
+    if crash == "Killed" or exit_code == 128 + signal.SIGKILL:
         message = "The runner was killed, which is what systems do when memory runs out."
         return Finding("error", "killed", message, messages.LESS_MEMORY)
-    unexplained = [line for line in lines if not _matches("", messages.HARMLESS, [line])]
-    for index, (level, text) in enumerate(unexplained):
-        if level in ("E", "F") or _GAVE_UP.search(text):
-            # The wheel logs no levels: its cause is the line before it gives up.
-            text = text if level else unexplained[max(index - 1, 0)][1]
-            remedy = "Look that message up in ExecuTorch's issues."
-            return Finding("error", "unknown_error", f"The first error is: {text}", remedy, text)
+    if errors:
+        message, remedy = f"The first error is: {errors[0]}.", "Look it up in ExecuTorch's issues."
+        return Finding("error", "unknown_error", message, remedy, errors[0])
+    if crash:
+        remedy = "If this was the Vulkan file, try the XNNPACK one, to rule out the GPU's driver."
+        return Finding("error", "crash", f"The runner crashed, giving no reason: {crash}.", remedy)
     ending = f"The runner ended with exit code {exit_code}" if exit_code else "The log ends"
     return Finding(
         "error",
@@ -183,7 +195,7 @@ def _cause(lines: list[tuple[str, str]], exit_code: int | None) -> Finding:
 
 def _how_it_stopped(log: str) -> list[Finding]:
     measured = log.rpartition("Warmup run finished")[2]
-    if "Reached to the end of generation" in measured:
+    if "Reached to the end" in measured:
         return [Finding("note", "stopped_at_eos", "Generation stopped at an end-of-text token.")]
     if match := re.search(r"Max new tokens (\d+) reached", measured):
         return [Finding("note", "stopped_at_limit", f"Generation stopped at {match[1]} tokens.")]

@@ -1,0 +1,108 @@
+"""Split a log into messages, whichever of the runner, logcat or a shell wrote each."""
+
+import re
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from nbhelpers._core.errors import without_colour
+
+MAX_MESSAGE = 4000  # characters, as in logcat
+CRASH = (
+    r"Fatal signal \d+ \(\w+\)|Segmentation fault|Illegal instruction|Bus error|Aborted|Killed\b"
+)
+_LEVEL = r"(?P<level>[VDIWEFA])"
+# In a merged log this starts in the middle of the generated text. The Python runtime has no levels.
+_RUNNER = re.compile(
+    rf"(?:{_LEVEL}(?: (?:[\d:.]{{8,15}} )?(?:executorch|tokenizers):|\d{{4}} [\d:.]+ +\d+ )|\[)"
+    r"\w+\.\w+:\d+\] ?|^(?=PyTorchObserver )"
+)
+_LOGCAT = [
+    # threadtime, long and Android Studio's
+    re.compile(
+        r"(?:logcat: |\[)?[\d: -]+\.\d{3,9} (?:[+-]\d{4} )? *(?P<pid>\d+)\b.{0,200}?"
+        rf" {_LEVEL}(?:  | [^:]+: |/[^:\]]+[:\]] ?)"
+    ),
+    # brief, time, tag, process and thread
+    re.compile(rf"[\d: .+-]*{_LEVEL}(?=[/(])(?:/[^\s(:]+ *)?(?:\( *(?P<pid>\d+)[\d: ]*\))?:? "),
+    re.compile(rf" {{20,}}{_LEVEL}  "),  # Android Studio leaves out a header that repeats
+]
+# Shells, the linker and exceptions. These have no header, so the model's text could pass for one.
+_SYSTEM = re.compile(
+    rf"^(?=(?:\d+\|.*|\[\d+\].*)?(?:{CRASH})|\S*(?:sh|llama_main): |CANNOT LINK|ERROR: |Caused by: "
+    r"|Exception in thread|[\w.$]+(?:Exception|Error)(?::|$)|.*large_page_conf)"
+    r"|(?=terminate called|libc\+\+abi: )"
+)
+# VkResult's errors, from -1 downwards. ExecuTorch prints only the number.
+_VULKAN_ERRORS = (
+    *("OUT_OF_HOST_MEMORY", "OUT_OF_DEVICE_MEMORY", "INITIALIZATION_FAILED", "DEVICE_LOST"),
+    *("MEMORY_MAP_FAILED", "LAYER_NOT_PRESENT", "EXTENSION_NOT_PRESENT", "FEATURE_NOT_PRESENT"),
+    *("INCOMPATIBLE_DRIVER", "TOO_MANY_OBJECTS", "FORMAT_NOT_SUPPORTED", "FRAGMENTED_POOL"),
+    "UNKNOWN",
+)
+_VULKAN_CALL = re.compile(r"(\b(?:vk|vma)[A-Z].{0,500}?\) ?returned) ?-(1[0-3]|[1-9])\b")
+
+
+@dataclass
+class Line:
+    level: str  # logcat's letters, or none
+    text: str
+    pid: str | None = None
+    rest: list[str] = field(default_factory=list)  # the lines with no header that follow
+    before_answer: bool = False  # those may be the model's text, and not this line, wrapped
+
+    @cached_property
+    def joined(self) -> list[str]:
+        """A terminal wraps within words, and an editor between them."""
+        texts = (joint.join([self.text, *self.rest])[:MAX_MESSAGE] for joint in ("", " "))
+        return [_VULKAN_CALL.sub(_with_name, text) for text in texts]
+
+    @property
+    def quoted(self) -> str:
+        return " ".join((self.text if self.before_answer else self.joined[1]).split())[:500].rstrip(
+            "."
+        )
+
+    def search(self, pattern: str) -> re.Match[str] | None:
+        texts = [self.text[:MAX_MESSAGE]] if self.before_answer else self.joined
+        return next(filter(None, (re.search(pattern, text) for text in texts)), None)
+
+
+def _with_name(call: re.Match[str]) -> str:
+    return f"{call[1]} VK_ERROR_{_VULKAN_ERRORS[int(call[2]) - 1]}"
+
+
+def split(log: str) -> list[Line]:
+    texts = [text for text in without_colour(log).splitlines() if text.strip()]
+    headers = [
+        _RUNNER.search(text) or next(filter(None, (form.match(text) for form in _LOGCAT)), None)
+        for text in texts
+    ]
+    summary = max((i for i, text in enumerate(texts) if "PyTorchObserver" in text), default=0)
+    bare = not any(headers)  # `logcat -v raw`, or a message that was copied alone
+    lines = [Line("", "", before_answer=not bare)]
+    for index, (text, header) in enumerate(zip(texts, headers, strict=True)):
+        if header:
+            level, pid = header["level"] or "", header.groupdict().get("pid")
+            informs = header.re is _RUNNER and level not in ("E", "F")
+            lines.append(Line(level, text[header.end() :], pid, before_answer=informs))
+        elif (index > summary or not lines[-1].rest) and (system := _SYSTEM.search(text)):
+            lines.append(Line("E", text[system.end() :]))
+        elif (
+            bare
+            and re.search(r"(?i)error|fail", text)
+            and not lines[-1].text.startswith("terminat")
+        ):
+            lines.append(Line("E", text))
+        else:
+            lines[-1].rest.append(text)
+    # A whole phone's logcat has every app's errors. Keep the runner's process, and what names it.
+    ours = {
+        header.groupdict().get("pid")
+        for header in filter(None, headers)
+        if re.search(r"(?i)executorch|llama_main", header.string)
+    } - {None}
+    return [
+        line
+        for line in lines
+        if not (ours and line.pid) or ours & {line.pid, *re.findall(r"\d+", line.text)}
+    ]
