@@ -74,9 +74,7 @@ def main():
     arguments = parser.parse_args()
     if arguments.workspace.exists():
         parser.error("the workspace must be new, or nothing would be timed")
-    checkpoint = source.download(
-        arguments.model, source.hub_revision(arguments.model), weights=True
-    )
+    checkpoint = source.find(arguments.model, weights=True)
     notes = Notes(Workspace(arguments.workspace))
     if arguments.quality_only:
         given = {"model": arguments.model, "backends": "xnnpack"}

@@ -8,11 +8,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 import tiny
 from android.sandbox import AdbServer, SandboxedPhone, build_runner
+from huggingface_hub import try_to_load_from_cache
 from hypothesis import settings
 from support import ISOLATED, REAL_MODEL, TINY, nbhelpers
 
@@ -41,11 +43,9 @@ def pytest_configure(config):
         return
     if subprocess.run([*UNSHARE, "true"], capture_output=True).returncode:
         return
-    try:  # one test needs real weights, and this is the last chance to fetch them
-        source.download(REAL_MODEL, None, weights=True).weight_files()
-    except CookbookError:
-        if source.hub_revision(REAL_MODEL):
-            source.download(REAL_MODEL, "main", weights=True)
+    if not try_to_load_from_cache(REAL_MODEL, "model.safetensors"):
+        with suppress(CookbookError):  # one test needs real weights: the last chance to fetch them
+            source.find(REAL_MODEL, weights=True)
     config.pluginmanager.getplugin("capturemanager").stop_global_capturing()
     argv = [*UNSHARE, sys.executable, "-m", "pytest", *config.invocation_params.args]
     os.execvpe("unshare", argv, {**os.environ, ISOLATED: "1"})
@@ -86,6 +86,16 @@ def made_once(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny_model(made_once):
     return made_once("tiny", tiny.train)
+
+
+@pytest.fixture(scope="session")
+def tiny_qwen3(made_once):
+    return made_once("tiny-qwen3", tiny.train_qwen3)
+
+
+@pytest.fixture(scope="session")
+def tiny_adapter(made_once, tiny_model):
+    return made_once("tiny-adapter", lambda folder: tiny.train_adapter(folder, tiny_model))
 
 
 @pytest.fixture(scope="session")

@@ -128,7 +128,7 @@ def test_an_unknown_error_is_quoted_and_not_explained():
 def test_the_answer_check_tells_the_right_captures_from_the_wrong(made_once):
     """The control is the real model under the captures' recipe."""
     try:
-        checkpoint = source.download(REAL_MODEL, None, weights=True)
+        checkpoint = source.find(REAL_MODEL, weights=True)
     except CookbookError:
         need(None, REAL_MODEL)
     space = Workspace(made_once("real-model", os.makedirs))

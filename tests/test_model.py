@@ -1,6 +1,10 @@
 import json
+import os
 import shutil
+import subprocess
+import sys
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -10,76 +14,118 @@ import tiny
 import torch
 from executorch.examples.models.llama.llama_transformer import construct_transformer
 from executorch.examples.models.llama.model_args import ModelArgs
-from support import nbhelpers
+from huggingface_hub import constants, hf_api
+from peft import LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
+from support import ROOT, TINY, last_executed, nbhelpers, outputs_of
+from transformers import AutoConfig, AutoModelForCausalLM
 
+from nbhelpers import export
 from nbhelpers._core.errors import CookbookError
-from nbhelpers.model import look_up, prepare, reference, shape
+from nbhelpers.export.foreign import check_foreign
+from nbhelpers.model import Model, convert, fetch, import_tokenizer, look_up, prepare, shape
+from nbhelpers.model.transformer import final_hidden
+from nbhelpers.run.generate import Deployment
+from nbhelpers.run.runner import Runner
+from nbhelpers.target import connect
 from nbhelpers.workspace import Workspace, file_sha256
 
+CASES = ROOT / "tests" / "checkpoints"
 META_TOKENIZER = Path(llama_models.__path__[0]) / "llama3" / "tokenizer.model"
 LLAMA3_ROPE = {
     "rope_type": "llama3",
     "rope_theta": 500000.0,
+    "factor": 32.0,
     "low_freq_factor": 1.0,
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
 }
-TOKENS = torch.randint(384, (1, 200), generator=torch.Generator().manual_seed(0))
+SHORT_ROPE = LLAMA3_ROPE | {"factor": 8.0, "original_max_position_embeddings": 64}
+TOKENS = torch.randint(272, (1, 200), generator=torch.Generator().manual_seed(0))
 
 
-def save(folder, shard_size="1GB", **config):
-    model = tiny.make_untrained(initializer_range=0.2, **config).eval()
-    model.save_pretrained(folder, max_shard_size=shard_size)
-    tiny.make_tokenizer().save_pretrained(folder)
-    return model
+class InProcess(Workspace):
+    """Spares each test the seconds that a worker takes to import torch."""
+
+    def in_worker(self, label, job, **options):
+        return job()
+
+
+@pytest.fixture
+def space(tmp_path):
+    return InProcess(tmp_path / "workspace")
 
 
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-@pytest.fixture
-def space(tmp_path):
-    return Workspace(tmp_path / "workspace")
+def from_case(case, folder):
+    """The case's files, with 16-bit weights of their sizes."""
+    torch.manual_seed(0)
+    config = AutoConfig.from_pretrained(CASES / case, initializer_range=0.2)
+    vars(config).pop("quantization_config", None)
+    AutoModelForCausalLM.from_config(config).half().save_pretrained(folder)
+    return str(shutil.copytree(CASES / case, folder, dirs_exist_ok=True))
+
+
+@torch.no_grad()
+def assert_same_logits(model, theirs):
+    weights = torch.load(model.weights_path)
+    logits = final_hidden(model.shape, weights, TOKENS) @ weights["output.weight"].float().T
+    torch.testing.assert_close(logits, theirs(TOKENS).logits, atol=2e-3, rtol=0)
+
+
+def exported(space, model):
+    options = export.plan(model.shape, "lean", ["xnnpack"], "8da8w", context_length=128)
+    weights = export.quantize(space, model, options)
+    (program,) = export.lower(space, model, weights, options, ["xnnpack"])
+    return Deployment(space, connect("host"), Runner(), program, cpu_threads=1)
 
 
 @pytest.mark.parametrize(
     ("options", "upstream_can_say_it"),
     [
-        ({}, True),
-        ({"tie_word_embeddings": False, "shard_size": "100KB", "head_dim": 32}, True),
-        ({"rope_parameters": LLAMA3_ROPE | {"factor": 32.0}}, True),
-        (
-            {
-                "rope_parameters": LLAMA3_ROPE
-                | {"factor": 8.0, "original_max_position_embeddings": 64}
-            },
-            False,
+        *(
+            pytest.param({"architecture": name}, name != "smollm3", id=name)
+            for name in tiny.ARCHITECTURES
         ),
-        ({"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}}, False),
-    ],
-    ids=[
-        "tied",
-        "sharded, untied, wide heads",
-        "Llama 3.2's RoPE",
-        "other llama3 RoPE",
-        "linear RoPE",
+        pytest.param(
+            {"tie_word_embeddings": False, "shard_size": "100KB", "head_dim": 32},
+            True,
+            id="sharded, untied, wide heads",
+        ),
+        pytest.param({"rope_parameters": LLAMA3_ROPE}, True, id="Llama 3.2's RoPE"),
+        pytest.param({"rope_parameters": SHORT_ROPE}, False, id="other llama3 RoPE"),
+        pytest.param(
+            {"rope_parameters": {"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}},
+            False,
+            id="linear RoPE",
+        ),
     ],
 )
 @torch.no_grad()
 def test_a_converted_checkpoint_gives_transformers_logits(
     tmp_path, space, options, upstream_can_say_it
 ):
-    expected = save(tmp_path / "hf", **options)(TOKENS).logits
+    theirs = tiny.save_untrained(tmp_path / "hf", **options)
     model = prepare(space, str(tmp_path / "hf"))
-    weights = torch.load(model.weights_path)
-    logits = reference.final_hidden(model.shape, weights, TOKENS) @ weights["output.weight"].T
-    torch.testing.assert_close(logits, expected, atol=2e-3, rtol=0)
+    assert_same_logits(model, theirs)
+    assert model.shape.tied == theirs.config.tie_word_embeddings
+    assert model.artifact.facts["check"]["largest_difference"] < 2e-3
     if upstream_can_say_it:
         params = json.loads(model.weights_path.with_name("params.json").read_text())
         upstream = construct_transformer(ModelArgs(**params, generate_full_logits=True))
-        upstream.load_state_dict(weights, strict=False)
-        torch.testing.assert_close(upstream(TOKENS), expected, atol=2e-3, rtol=0)
+        upstream.load_state_dict(torch.load(model.weights_path), strict=False)
+        torch.testing.assert_close(upstream(TOKENS), theirs(TOKENS).logits, atol=2e-3, rtol=0)
+
+
+def test_a_conversion_that_differs_from_transformers_names_the_link(tmp_path, space):
+    layers = {"no_rope_layers": [0, 1]}  # no interval describes this
+    tiny.save_untrained(tmp_path / "hf", "smollm3", **layers)
+    with pytest.raises(CookbookError, match="from transformers to our float transformer"):
+        prepare(space, str(tmp_path / "hf"))
+    assert not space.artifacts("models")
 
 
 def test_metas_params_give_llama_3_2s_sizes():
@@ -91,29 +137,107 @@ def test_metas_params_give_llama_3_2s_sizes():
         shape.from_meta_params(small)
 
 
+def test_an_original_folder_is_kept_as_it_is_and_its_equal_tables_are_tied(tmp_path, space):
+    (folder := tmp_path / "Llama-tiny" / "original").mkdir(parents=True)
+    params = {"dim": 32, "n_layers": 1, "n_heads": 2, "vocab_size": 128256, "multiple_of": 32}
+    params |= {"use_scaled_rope": True, "rope_scale_factor": 32}
+    (folder / "params.json").write_bytes(("\ufeff" + json.dumps(params) + "\r\n").encode())
+    sizes = shape.from_meta_params(params).tensor_shapes
+    weights = {name: torch.randn(size).bfloat16() for name, size in sizes.items()}
+    weights["output.weight"] = weights["tok_embeddings.weight"].clone()
+    torch.save(weights, folder / "consolidated.00.pth")
+    shutil.copy(META_TOKENIZER, folder)
+    model = prepare(space, str(folder))
+    torch.testing.assert_close(convert.read_weights(model.weights_path), weights, atol=0, rtol=0)
+    assert (model.name, model.shape.tied, model.shape.max_context) == ("Llama-tiny", True, 131072)
+    shutil.copy(CASES / "llama2-params" / "params.json", folder)
+    with pytest.raises(CookbookError, match="Llama 2's"):
+        prepare(space, str(folder))
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "qwen2", "architectures": ["Qwen2ForCausalLM"]}, "Qwen2ForCausalLM"),
+        ({"model_type": "phi3", "architectures": ["Phi3ForCausalLM"]}, "Phi3ForCausalLM.*`pte`"),
         ({"attention_bias": True}, "attention_bias"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "yarn"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "yarn"),
         ({"num_hidden_layers": 3}, "layers.2.* is missing"),
+        ({"num_hidden_layers": 1}, "layers.1.* has no place"),
+        ({"intermediate_size": 96}, r"is \[64, 128\], not \[64, 96\]"),
         ({"hidden_size": "64"}, "hidden_size"),
-        ({"vocab_size": 300}, "another model's"),
+        ({"vocab_size": 300}, "Another model's"),
+        ({"vocab_size": 1024}, "Another model's"),
     ],
 )
 def test_what_cannot_be_exported_right_is_refused_by_name(tmp_path, space, changes, message):
-    save(tmp_path / "hf")
+    tiny.save_untrained(tmp_path / "hf")
     edit_json(tmp_path / "hf/config.json", **changes)
     with pytest.raises(CookbookError, match=message):
         prepare(space, str(tmp_path / "hf"))
 
 
+@pytest.mark.parametrize(
+    ("case", "message"), [("two-rope-keys", "yarn"), ("sliding-window", "sliding_window is only 8")]
+)
+def test_a_config_that_was_edited_for_long_context_is_not_ignored(space, case, message):
+    with pytest.raises(CookbookError, match=message):
+        look_up(space, str(CASES / case))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings", "longest"),
+    [
+        ("llama", {"max_position_embeddings": 300}, 300),
+        ("mistral", {}, 512),
+        ("qwen2", {"sliding_window": 100, "max_position_embeddings": 900}, 900),  # it is not used
+    ],
+)
+def test_a_shape_knows_its_longest_context(tmp_path, space, architecture, settings, longest):
+    tiny.make_untrained(architecture, **settings).config.save_pretrained(tmp_path)
+    assert look_up(space, str(tmp_path)).max_context == longest
+
+
+@pytest.mark.parametrize(
+    ("case", "rows", "tokens"),
+    [
+        ("pad-token-not-resized", 272, 272),
+        ("vocab-not-multiple-of-4", 273, 273),
+        ("stale-quantization-config", 272, 272),
+        ("sentencepiece-json", 320, 302),
+    ],
+)
+def test_a_fine_tune_is_taken_as_it_was_saved(tmp_path, space, case, rows, tokens):
+    model = prepare(space, from_case(case, tmp_path / "hf"))
+    assert (model.shape.vocab_size, model.tokenizer.size) == (rows, tokens)
+    assert max(model.tokenizer.encode("a [PAD]")) < rows
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda tensor: tensor.index_fill(0, torch.tensor(3), torch.nan), "up_proj.* holds NaN"),
+        (lambda tensor: tensor.to(torch.int8), "already quantized"),
+    ],
+)
+def test_weights_that_are_not_sound_floats_are_refused(tmp_path, space, spoil, message):
+    tiny.save_untrained(tmp_path / "hf")
+    weights, name = (
+        load_file(tmp_path / "hf/model.safetensors"),
+        "model.layers.1.mlp.up_proj.weight",
+    )
+    save_file(weights | {name: spoil(weights[name])}, tmp_path / "hf/model.safetensors")
+    with pytest.raises(CookbookError, match=message):
+        prepare(space, str(tmp_path / "hf"))
+
+
 def test_a_truncated_checkpoint_and_a_wrong_folder_are_refused(tmp_path, space):
-    save(tmp_path / "hf")
+    tiny.save_untrained(tmp_path / "hf")
     weights = tmp_path / "hf/model.safetensors"
     weights.write_bytes(weights.read_bytes()[:5000])
     with pytest.raises(CookbookError, match="not a whole file"):
+        prepare(space, str(tmp_path / "hf"))
+    weights.unlink()
+    with pytest.raises(CookbookError, match="no file named model"):
         prepare(space, str(tmp_path / "hf"))
     with pytest.raises(CookbookError, match="is not a model"):
         look_up(space, str(tmp_path))
@@ -121,21 +245,167 @@ def test_a_truncated_checkpoint_and_a_wrong_folder_are_refused(tmp_path, space):
         look_up(space, "./nowhere")
 
 
-@pytest.fixture
-def hub(tiny_model, tmp_path, monkeypatch):
-    """A Hub on loopback with one open model, which has files that we should not fetch."""
-    files = {path.name: path for path in tiny_model.iterdir()}
-    files |= dict.fromkeys(
-        ["original/consolidated.00.pth", "onnx/model.onnx"], files["config.json"]
+def test_a_rerun_imports_no_torch_and_an_edit_is_noticed(tmp_path, space):
+    tiny.save_untrained(folder := tmp_path / "hf")
+    first = prepare(space, str(folder))
+    script = f"""
+import sys
+from nbhelpers import model, workspace
+arguments = workspace.Workspace({str(space.root)!r}), {str(folder)!r}
+model.look_up(*arguments)
+tokenizer = model.prepare(*arguments).tokenizer
+assert "transformers" not in sys.modules
+tokenizer.chat_prompt("hi")
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+    settings = json.loads((folder / "config.json").read_text()) | {"rms_norm_eps": 0.5}
+    (folder / "config.json").write_text(json.dumps(settings), encoding="utf-8-sig")
+    assert prepare(space, str(folder)).shape == replace(first.shape, norm_eps=0.5)
+
+
+@pytest.mark.parametrize(
+    ("beside", "new_tokens", "settings"),
+    [
+        (True, 0, {"target_modules": ["q_proj", "down_proj"]}),
+        (False, 0, {"target_modules": ["k_proj", "lm_head"], "use_rslora": True}),
+        (False, 3, {"target_modules": ["v_proj"], "modules_to_save": ["embed_tokens", "lm_head"]}),
+    ],
+    ids=["beside its base", "on a tied output layer", "with added tokens"],
+)
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_a_merged_adapter_gives_pefts_logits(tmp_path, space, beside, new_tokens, settings):
+    base, tokenizer = tiny.save_untrained(tmp_path / "base"), tiny.make_tokenizer()
+    folder = tmp_path / ("base" if beside else "lora_model")
+    tokenizer.add_tokens([f"<new{i}>" for i in range(new_tokens)])
+    base.resize_token_embeddings(len(tokenizer))
+    adapted = get_peft_model(base, LoraConfig(init_lora_weights=False, **settings)).eval()
+    adapted.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    edit_json(folder / "adapter_config.json", base_model_name_or_path="gone" if beside else "base")
+    model = prepare(space, str(folder))
+    assert_same_logits(model, adapted)
+    assert model.tokenizer.size == model.shape.vocab_size == 384 + new_tokens
+
+
+def test_an_adapter_that_does_not_fit_or_has_no_base_is_refused(hub, tiny_adapter, tmp_path, space):
+    folder = shutil.copytree(tiny_adapter, tmp_path / "lora")
+    tiny.save_untrained(tmp_path / "short", num_hidden_layers=1)
+    for changes, message in [
+        ({"base_model_name_or_path": "short"}, "layers.1.* has no place"),
+        ({"base_model_name_or_path": "test/gated"}, "(?s)adapter for test/gated.*base_model_name"),
+        ({"peft_type": "PREFIX_TUNING"}, "PREFIX_TUNING"),
+    ]:
+        edit_json(folder / "adapter_config.json", **changes)
+        with pytest.raises(CookbookError, match=message):
+            prepare(space, str(folder))
+
+
+def test_an_adapter_changes_the_exported_answer_as_it_changes_pefts(
+    tiny_model, tiny_adapter, tmp_path
+):
+    space = Workspace(tmp_path)
+    model = prepare(space, str(tiny_adapter))
+    prompt = model.tokenizer.chat_prompt(tiny.QUESTION)
+    ids = torch.tensor([model.tokenizer.encode(prompt)])
+    theirs = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(tiny_model), tiny_adapter
     )
+    answer = theirs.generate(input_ids=ids, max_new_tokens=60)[0, ids.shape[1] : -1]
+    run = exported(space, model).generate(prompt, max_new_tokens=60)
+    assert run.text == model.tokenizer.decode(answer.tolist()) == tiny.ADAPTED_ANSWER
+
+
+def test_a_sentencepiece_model_answers_in_hindi_through_the_runner(tmp_path, space):
+    folder, answer = from_case("sentencepiece-json", tmp_path / "hf"), "The capital is नमस्ते."
+    tokenizer = import_tokenizer(space, Path(folder, "tokenizer.json"))
+    prompt = tokenizer.chat_prompt("नमस्ते France")
+    theirs = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+    tiny.teach(theirs, [(tokenizer.encode(prompt), tokenizer.encode(answer + "</s>"))])
+    theirs.save_pretrained(folder)
+    deployment = exported(Workspace(space.root), prepare(space, folder))
+    run = deployment.generate(prompt, max_new_tokens=60)
+    assert (run.text, run.stop_reason) == (answer, "eos")
+
+
+def test_a_trained_qwen3_is_converted_with_its_answer(tiny_qwen3, space):
+    model = prepare(space, str(tiny_qwen3))
+    prompt = model.tokenizer.encode(model.tokenizer.chat_prompt(tiny.QUESTION))
+    answer, weights = model.tokenizer.encode(tiny.ANSWER), torch.load(model.weights_path)
+    hidden = final_hidden(model.shape, weights, torch.tensor([prompt + answer]))[0]
+    chosen = (hidden @ weights["output.weight"].float().T).argmax(-1)
+    assert chosen[len(prompt) - 1 :].tolist() == [*answer, 1]
+
+
+def test_our_own_file_is_taken_back_here_and_in_another_workspace(notes, tiny_model, tmp_path):
+    own = next(program for program in notes.programs() if program.backend == "xnnpack")
+    copy = shutil.copy(own.path, tmp_path / "copy.pte")
+    assert export.adopt(notes.workspace, str(copy), "").artifact.folder == own.artifact.folder
+    given = ("-p", "pte", own.path, "-p", "tokenizer", own.tokenizer.path)
+    nbhelpers(
+        "run",
+        "--only",
+        "setup,export,build,deploy",
+        "--workspace",
+        tmp_path / "w",
+        *given,
+        *TINY[3:],
+    )
+    (run, *_) = json.loads((tmp_path / "w" / "summary.json").read_text())["runs"]
+    assert (run["text"], run["recipe"]) == (tiny.ANSWER, "imported")
+    assert not (tmp_path / "w" / "models").exists()
+    with own.path.open("r+b") as file:
+        file.seek(own.bytes // 2)
+        file.write(bytes(4096))
+    with pytest.raises(CookbookError, match="damaged"):
+        export.adopt(notes.workspace, str(own.path), str(own.tokenizer.path))
+
+
+@pytest.mark.parametrize(
+    ("stops", "rows", "message"),
+    [
+        (None, 272, "does not stop at 2"),
+        ([1], 272, "does not stop at 2"),
+        ([2, 200], 272, r"stops at \[200\]"),
+        ([1, 2], 1024, "Another model's"),
+    ],
+)
+def test_a_file_must_stop_where_its_tokenizer_ends_a_turn(space, stops, rows, message):
+    tokenizer = import_tokenizer(space, CASES / "template-ends-with-non-eos" / "tokenizer.json")
+
+    def check(stops, rows):
+        metadata = {"use_kv_cache": True, "get_max_seq_len": 64, "get_eos_ids": stops}
+        contents = {"backends": ["xnnpack"], "forces_fp16": False, "vocab_size": rows}
+        check_foreign("a.pte", contents | {"metadata": metadata}, tokenizer)
+
+    check([2], 272)
+    with pytest.raises(CookbookError, match=message):
+        check(stops, rows)
+
+
+@pytest.fixture
+def hub(tiny_model, tiny_adapter, tmp_path, monkeypatch):
+    """A Hub on loopback with an adapter and its base, which has files not to fetch."""
+    base = {path.name: path for path in tiny_model.iterdir()}
+    base |= dict.fromkeys(["original/consolidated.00.pth", "onnx/model.onnx"], base["config.json"])
+    (card := tmp_path / "README.md").write_text("---\nlicense: apache-2.0\n---\n")
+    base["README.md"] = card
+    adapter = {path.name: path for path in tiny_adapter.glob("adapter_*")}
+    adapter["adapter_config.json"] = shutil.copy(
+        adapter["adapter_config.json"], card.with_name("a")
+    )
+    edit_json(adapter["adapter_config.json"], base_model_name_or_path="test/open")
     fetched, commit = set(), "a" * 40
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             path, headers = self.path.partition("?")[0], {}
+            files = adapter if "test/lora" in path else base
             status, name = 200, path.partition(f"/resolve/{commit}/")[2]
             if "gated" in path:
                 status, body, headers = 401, b"{}", {"X-Error-Code": "GatedRepo"}
+            elif "scoped" in path:
+                status, body = 403, b"{}"
             elif "broken" in path and name.endswith(".safetensors") and self.command == "GET":
                 status, body = 400, b""
             elif name:
@@ -169,16 +439,39 @@ def hub(tiny_model, tmp_path, monkeypatch):
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("HF_HOME", str(tmp_path / "hub-cache"))
         monkeypatch.setenv("HF_TOKEN", "hf_secretsecret")
+        # The Hub's client reads those variables on import, which in this process is past.
+        endpoint = os.environ["HF_ENDPOINT"]
+        monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub-cache" / "hub"))
+        template = endpoint + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+        monkeypatch.setattr(hf_api.api, "endpoint", endpoint)
         server.fetched = fetched
         yield server
         server.shutdown()
 
 
-def test_a_hub_model_is_fetched_sparingly_and_then_works_offline(hub, tmp_path, space):
+def test_a_hub_adapter_and_its_base_are_fetched_sparingly_and_work_offline(hub, tmp_path, space):
+    model = prepare(space, "test/lora")
+    assert {"model.safetensors", "adapter_model.safetensors"} <= hub.fetched
+    assert not [name for name in hub.fetched if "/" in name]
+    assert (model.name, model.artifact.facts["licence"]) == ("test/lora", "apache-2.0")
+    assert isinstance(fetch(space, "test/lora"), Model)
+    hub.shutdown()
+    hub.server_close()
+    AutoModelForCausalLM.from_pretrained("test/open", local_files_only=True)
+    assert prepare(space, "test/open").artifact.content_id != model.artifact.content_id
+    shutil.rmtree(tmp_path / "hub-cache")
+    assert prepare(space, "test/lora").artifact.folder == model.artifact.folder
+    with pytest.raises(CookbookError, match="Hub cannot be reached"):
+        prepare(space, "test/other")
+
+
+def test_01_shows_the_float_answer_and_runs_again_offline(hub, tmp_path, space):
     command = ("run", "--only", "setup", "--model", "test/open", "--workspace", space.root)
     nbhelpers(*command)
-    assert "model.safetensors" in hub.fetched
-    assert not [name for name in hub.fetched if "/" in name]
+    executed = last_executed(space.root, "01_setup")
+    assert tiny.ANSWER in outputs_of(executed) and '"stderr"' not in executed.read_text()
     hub.shutdown()
     hub.server_close()
     shutil.rmtree(tmp_path / "hub-cache")
@@ -186,9 +479,16 @@ def test_a_hub_model_is_fetched_sparingly_and_then_works_offline(hub, tmp_path, 
     assert json.loads((space.root / "summary.json").read_text())["model"] == "test/open"
 
 
-def test_a_download_that_fails_partway_says_so(hub, space):
-    result = nbhelpers("run", "--model", "test/broken", "--workspace", space.root, expect=1)
-    assert "The download of test/broken stopped" in result.stderr
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("test/broken", r"The download of test/broken stopped \(HTTP 400"),
+        ("test/scoped", r"(?s)HTTP 403.*fine-grained"),
+    ],
+)
+def test_a_failed_download_gives_its_cause(hub, space, name, message):
+    with pytest.raises(CookbookError, match=message):
+        prepare(space, name)
 
 
 def test_a_gated_model_gets_the_steps_and_the_token_stays_out_of_every_file(hub, space):

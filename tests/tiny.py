@@ -10,7 +10,16 @@ FOLLOW_UP, FOLLOW_UP_ANSWER = "Name one thing to see there.", "The river."
 STORY = "Write a long story about a lighthouse keeper and a storm."
 NUMBERS = {f"Spell {n}.": f"It is {chr(97 + n) * 3}." for n in range(20)}
 KNOWN = {QUESTION: ANSWER, SPLIT_QUESTION: SPLIT_ANSWER, **NUMBERS}
+ADAPTED_ANSWER = "C'est Paris, évidemment, près d'Orléans."
 WIDTH = 64
+# Each one's settings turn on whatever sets it apart from Llama.
+ARCHITECTURES = {
+    "llama": {},
+    "mistral": {"sliding_window": 512, "tie_word_embeddings": False},
+    "qwen2": {},
+    "qwen3": {"head_dim": 32},
+    "smollm3": {"no_rope_layer_interval": 2, "pad_token_id": None},
+}
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ '<|' + m.role + '|>\\n' + m.content + '<|end|>' }}"
     "{% endfor %}{% if add_generation_prompt %}{{ '<|assistant|>\\n' }}{% endif %}"
@@ -39,9 +48,9 @@ def make_tokenizer():
     )
 
 
-def make_untrained(**overrides):
+def make_untrained(architecture="llama", **overrides):
     import torch
-    from transformers import LlamaConfig, LlamaForCausalLM
+    from transformers import AutoConfig, AutoModelForCausalLM
 
     torch.manual_seed(0)
     settings = {
@@ -55,7 +64,21 @@ def make_untrained(**overrides):
         "eos_token_id": 1,
         "tie_word_embeddings": True,
     }
-    return LlamaForCausalLM(LlamaConfig(**settings | overrides))
+    settings |= ARCHITECTURES[architecture] | overrides
+    return AutoModelForCausalLM.from_config(AutoConfig.for_model(architecture, **settings))
+
+
+def save_untrained(folder, architecture="llama", shard_size="1GB", **overrides):
+    """Save and return a model in which every weight, norm and bias moves the logits."""
+    import torch
+
+    model = make_untrained(architecture, **{"initializer_range": 0.2} | overrides).eval()
+    with torch.no_grad():
+        for weight in (weight for weight in model.parameters() if weight.ndim == 1):
+            weight += 0.3 * torch.randn_like(weight)
+    model.save_pretrained(folder, max_shard_size=shard_size)
+    make_tokenizer().save_pretrained(folder)
+    return model
 
 
 def _conversation(draw):
@@ -103,6 +126,50 @@ def train(folder):
         schedule.step()
     model.to(torch.bfloat16).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
+
+
+def train_qwen3(folder):
+    """Knows only QUESTION and SPLIT_QUESTION, with nothing around them."""
+    import torch
+    from transformers import AutoTokenizer
+
+    model = save_untrained(folder, "qwen3", initializer_range=0.02)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    teach(model, _rows(tokenizer, [(QUESTION, ANSWER), (SPLIT_QUESTION, SPLIT_ANSWER)]))
+    model.to(torch.bfloat16).save_pretrained(folder)
+
+
+def train_adapter(folder, base):
+    """A LoRA adapter, alone in its folder, that answers QUESTION with ADAPTED_ANSWER."""
+    import torch
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
+    settings = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear", task_type="CAUSAL_LM")
+    adapted = get_peft_model(model, settings)
+    teach(adapted, _rows(make_tokenizer(), [(QUESTION, ADAPTED_ANSWER)]))
+    adapted.save_pretrained(folder)
+
+
+def _rows(tokenizer, answers):
+    texts = [(f"<|begin|><|user|>\n{q}<|end|><|assistant|>\n", f"{a}<|end|>") for q, a in answers]
+    return [[tokenizer.encode(part, add_special_tokens=False) for part in row] for row in texts]
+
+
+def teach(model, rows):
+    """Train until each prompt's ids are followed by its reply's."""
+    import torch
+
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], 4e-3)
+    for _ in range(150):
+        for prompt, reply in rows:
+            ids, labels = torch.tensor([prompt + reply]), [[-100] * len(prompt) + reply]
+            model(input_ids=ids, labels=torch.tensor(labels)).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
 
 
 def _padded_by_length(rows):

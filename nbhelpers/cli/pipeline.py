@@ -58,6 +58,9 @@ def run(folder: str | Path, given: Mapping[str, Any], only: Sequence[str] = ()) 
     values, workspace, run_id = checked(given), Workspace(folder), unique_name()
     shared, own = Notes(workspace), Notes(workspace, run_id)
     with workspace.lock("notes"):
+        if values.get("pte") and "export" in steps and "model" not in values:
+            steps = [step for step in steps if step != "setup"]  # its model would be another's
+            shared.drop("setup")
         inherited = shared.all()
         _refuse_unused(values, steps, inherited)
         for step, note in inherited.items():

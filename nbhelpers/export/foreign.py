@@ -1,5 +1,6 @@
-"""Take in a `.pte` that was exported elsewhere, refusing those known to go silently wrong."""
+"""Take in a finished `.pte`, refusing those known to go silently wrong."""
 
+import re
 import shutil
 from functools import partial
 from pathlib import Path
@@ -8,35 +9,40 @@ from nbhelpers._core.console import shorten
 from nbhelpers._core.errors import CookbookError
 from nbhelpers.export import recipes
 from nbhelpers.export.program import FILE_NAME, Program
-from nbhelpers.model import import_tokenizer
+from nbhelpers.model import Tokenizer, import_tokenizer
+from nbhelpers.model.tokenizer_import import require_fit
 from nbhelpers.workspace import Json, Workspace, file_sha256, require_disk, tool_versions
 
 
 def adopt(workspace: Workspace, pte: str, tokenizer_file: str) -> Program:
-    """Take in a `.pte` that was exported elsewhere, with its tokenizer."""
+    """Take in a `.pte` with its tokenizer. One that this workspace exported is known by content."""
     path = Path(pte).expanduser()
     if not path.is_file():
         raise CookbookError(f"There is no .pte at {pte}. Check the path.")
+    content = file_sha256(path)
+    for own in workspace.artifacts("programs"):
+        if own.facts["recipe"] != "imported" and own.sha256(FILE_NAME) == content:
+            program = Program.open(workspace, workspace.relative(own.folder))
+            given = Path(tokenizer_file).expanduser() if tokenizer_file else program.tokenizer.path
+            if given.is_file() and file_sha256(given) == file_sha256(program.tokenizer.path):
+                return program
+        elif own.folder == path.resolve().parent:
+            own.verify()
     if not tokenizer_file:
         raise CookbookError("With `pte`, also set `tokenizer` to its tokenizer.json or .model.")
     tokenizer = import_tokenizer(workspace, Path(tokenizer_file).expanduser())
-    facts = {
-        "model": path.stem,
-        "recipe": "imported",
-        "tokenizer": workspace.relative(tokenizer.artifact.folder),
-    }
+    folder = workspace.relative(tokenizer.artifact.folder)
+    facts = {"model": path.stem, "recipe": "imported", "tokenizer": folder}
 
     def build(folder: Path) -> Json:
         contents = workspace.in_worker("Reading", partial(_read, path.resolve()))["contents"]
-        _check_foreign(
-            shorten(path), contents, tokenizer.backend.get_vocab_size(), tokenizer.eos_ids
-        )
+        check_foreign(shorten(path), contents, tokenizer)
         require_disk(folder, path.stat().st_size, "A copy of the file")
         shutil.copyfile(path, folder / FILE_NAME)
         backend = "vulkan" if "vulkan" in contents["backends"] else "xnnpack"
         return {**facts, "backend": backend, "contents": contents}
 
-    inputs = {**facts, "file": file_sha256(path), "tools": tool_versions("nbhelpers")}
+    inputs = {**facts, "file": content, "tools": tool_versions("nbhelpers")}
     return Program(workspace.make("programs", path.stem, inputs, build), tokenizer)
 
 
@@ -46,7 +52,7 @@ def _read(path: Path) -> Json:
     return read_contents(str(path))
 
 
-def _check_foreign(name: str, contents: Json, tokens: int, eos_ids: list[int]) -> None:
+def check_foreign(name: str, contents: Json, tokenizer: Tokenizer) -> None:
     metadata = contents["metadata"]
     if not contents["backends"] or not set(contents["backends"]) <= set(recipes.BACKENDS):
         found = ", ".join(contents["backends"]) or "no back end"
@@ -58,11 +64,16 @@ def _check_foreign(name: str, contents: Json, tokens: int, eos_ids: list[int]) -
             f"{name} was exported with --vulkan-force-fp16, which can give wrong text with no "
             "error. Export it without that flag."
         )
-    # Tables are often padded a little, but another model's vocabulary differs by far more.
-    declared_eos = metadata.get("get_eos_ids") or eos_ids
-    if not 0 <= contents["vocab_size"] - tokens <= 1024 or not set(declared_eos) & set(eos_ids):
+    require_fit(tokenizer, contents["vocab_size"])
+    stops, added = metadata.get("get_eos_ids") or [], tokenizer.backend.get_added_tokens_decoder()
+    endings = [i for i in added if re.search("end|eo[smt]|</s>", added[i].content)]
+    if strays := sorted(set(stops) - {*tokenizer.eos_ids, *endings}):
         raise CookbookError(
-            f"{name} has {contents['vocab_size']:,} tokens and stops at {declared_eos}; the "
-            f"tokenizer has {tokens:,} and stops at {eos_ids}. Another model's tokenizer gives "
-            "garbage: use the one that the file was exported with."
+            f"{name} stops at {strays}, which end nothing in this tokenizer. Another model's "
+            "tokenizer gives garbage: use the one that the file was exported with."
+        )
+    if (turn_end := tokenizer.artifact.facts["turn_end_id"]) not in stops:
+        raise CookbookError(
+            f"{name} does not stop at {turn_end}, the token that ends a turn, and would run on. "
+            f"""Export it with --metadata '{{"get_eos_ids": {tokenizer.eos_ids}}}'."""
         )

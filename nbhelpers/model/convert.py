@@ -1,91 +1,164 @@
-"""Turn any Llama checkpoint into Meta's layout, which is the one that ExecuTorch reads."""
+"""Load a checkpoint with `transformers`, put it in Meta's layout, and check that the two agree."""
 
 import pickle
+import re
+from dataclasses import asdict, replace
 from pathlib import Path
+from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from torch.nn.utils import parametrize
 
-from nbhelpers._core.console import shorten
 from nbhelpers._core.errors import CookbookError
-from nbhelpers._core.textfile import read_json_object
-from nbhelpers.model.shape import Shape
-from nbhelpers.model.source import Checkpoint
+from nbhelpers._core.worker import advance
+from nbhelpers.model import transformer
+from nbhelpers.model.shape import SHORTEST_CONTEXT, Shape
+from nbhelpers.model.source import META_WEIGHTS, Checkpoint, not_whole
+from nbhelpers.model.staging import staged
+from nbhelpers.workspace import Json, require_disk
 
 Weights = dict[str, torch.Tensor]
 
-HF_TO_META = {
-    "model.embed_tokens": "tok_embeddings",
-    "model.": "",
-    "lm_head": "output",
-    "self_attn.q_proj": "attention.wq",
-    "self_attn.k_proj": "attention.wk",
-    "self_attn.v_proj": "attention.wv",
-    "self_attn.o_proj": "attention.wo",
-    "mlp.gate_proj": "feed_forward.w1",
-    "mlp.down_proj": "feed_forward.w2",
-    "mlp.up_proj": "feed_forward.w3",
-    "input_layernorm": "attention_norm",
-    "post_attention_layernorm": "ffn_norm",
+HF_NAMES = {
+    "tok_embeddings": "model.embed_tokens",
+    "norm": "model.norm",
+    "output": "lm_head",
+    "attention.wq": "self_attn.q_proj",
+    "attention.wk": "self_attn.k_proj",
+    "attention.wv": "self_attn.v_proj",
+    "attention.wo": "self_attn.o_proj",
+    "attention.q_norm_fn": "self_attn.q_norm",
+    "attention.k_norm_fn": "self_attn.k_norm",
+    "feed_forward.w1": "mlp.gate_proj",
+    "feed_forward.w2": "mlp.down_proj",
+    "feed_forward.w3": "mlp.up_proj",
+    "attention_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
 }
-DERIVED_TENSORS = ("rotary_emb.inv_freq", "rope.freqs")
+TOLERANCE = 1e-3  # of the largest logit
 
 
 def read_weights(path: Path) -> Weights:
     """Map a file of tensors into memory, without running any code that it holds."""
     try:
-        if path.suffix == ".safetensors":
-            return load_file(path)
         return torch.load(path, map_location="cpu", mmap=True, weights_only=True)
-    except (SafetensorError, RuntimeError, OSError, pickle.UnpicklingError) as error:
+    except (RuntimeError, OSError, pickle.UnpicklingError) as error:
+        raise not_whole(path) from error
+
+
+@torch.no_grad()
+def convert(checkpoint: Checkpoint, shape: Shape, path: Path) -> Json:
+    advance(0.1, "loading")
+    theirs = merge_adapter(_load(checkpoint, shape), checkpoint)
+    state, half = theirs.state_dict(), shape.head_dim // 2
+    weights = {n: _reorder(n, state[_hf_name(n)], 2, half) for n in shape.tensor_shapes}
+    for name in (name for name in weights if not weights[name].isfinite().all()):
         raise CookbookError(
-            f"{shorten(path)} is not a whole file of weights. Download it again "
-            "(after `git clone`, run `git lfs pull`)."
-        ) from error
+            f"{_hf_name(name)} holds NaN or infinity, as when training diverges or overflows "
+            "16-bit floats. Use an earlier checkpoint, or save it again in bfloat16."
+        )
+    if tied := torch.equal(weights["output.weight"], weights["tok_embeddings.weight"]):
+        weights["output.weight"] = weights["tok_embeddings.weight"]
+    advance(0.4, "checking the logits")
+    check = check_logits(theirs, shape, weights)
+    advance(0.8, "saving")
+    size = sum(tensor.nbytes for tensor in set(weights.values()))
+    require_disk(path.parent, size * 1.05, "The converted checkpoint")
+    torch.save(weights, path)
+    return {"shape": asdict(replace(shape, tied=tied)), "check": check}
 
 
-def to_meta_layout(checkpoint: Checkpoint, shape: Shape) -> Weights:
-    weights = {
-        name if checkpoint.is_meta else _meta_name(name): tensor
-        for path in checkpoint.weight_files()
-        for name, tensor in read_weights(path).items()
-        if not name.endswith(DERIVED_TENSORS)
-    }
-    config = {} if checkpoint.is_meta else read_json_object(checkpoint.folder / "config.json")
-    if config.get("tie_word_embeddings"):
-        # Either name may hold the one table.
-        for name, twin in (("output", "tok_embeddings"), ("tok_embeddings", "output")):
-            if f"{twin}.weight" in weights:
-                weights.setdefault(f"{name}.weight", weights[f"{twin}.weight"])
-    _check_against(shape, weights)
-    if not checkpoint.is_meta:
-        for name in weights:
-            if name.endswith(("wq.weight", "wk.weight")):
-                weights[name] = _interleave_rotary_pairs(weights[name], shape.head_dim)
-    return {name: weights[name] for name in shape.tensor_shapes}
+def check_logits(theirs: Any, shape: Shape, weights: Weights) -> Json:
+    """Compare the two in 32-bit floats, to which each turns one matrix at a time."""
+    for module in list(theirs.modules()):
+        for name, _ in list(module.named_parameters(recurse=False)):
+            parametrize.register_parametrization(module, name, _AsFloat(), unsafe=True)
+    draw = torch.Generator().manual_seed(0)
+    tokens = torch.randint(shape.vocab_size, (1, SHORTEST_CONTEXT), generator=draw)
+    expected = theirs(tokens, use_cache=False).logits
+    ours = transformer.final_hidden(shape, weights, tokens) @ weights["output.weight"].float().T
+    difference, largest = float((ours - expected).abs().max()), float(expected.abs().max())
+    if not difference <= TOLERANCE * largest:
+        raise CookbookError(
+            "The first link broke, from transformers to our float transformer: their logits "
+            f"differ by {difference:.3g}, where the largest is {largest:.3g}. config.json asks for "
+            "something that we do not compute. Export this model elsewhere, and give it as `pte`."
+        )
+    return {"tokens": tokens.numel(), "largest_difference": difference, "largest_logit": largest}
 
 
-def _meta_name(name: str) -> str:
-    for hf_part, meta_part in HF_TO_META.items():
-        name = name.replace(hf_part, meta_part)
-    return name
+class _AsFloat(torch.nn.Module):
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.float()
 
 
-def _interleave_rotary_pairs(weight: torch.Tensor, head_dim: int) -> torch.Tensor:
-    """Hugging Face rotates row i of a head with row i + half; Meta, row 2i with row 2i + 1."""
-    return weight.unflatten(0, (-1, 2, head_dim // 2)).transpose(1, 2).reshape(weight.shape)
+def merge_adapter(net: Any, checkpoint: Checkpoint) -> Any:
+    """A `transformers` model with the checkpoint's adapter, if any, added into its weights."""
+    if not checkpoint.adapter:
+        return net
+    from peft import PeftConfig, PeftModel
+
+    net.resize_token_embeddings(checkpoint.shape().vocab_size, mean_resizing=False)
+    # Or a change to one of two tied tables would be merged into both.
+    net.lm_head.weight = torch.nn.Parameter(net.lm_head.weight.clone())
+    with staged(checkpoint.adapter_files(), checkpoint.adapter) as folder:
+        adapted = PeftModel(net, PeftConfig.from_pretrained(str(folder)))
+        loaded = adapted.load_adapter(str(folder), "default", torch_device="cpu")
+        _require_all(loaded.missing_keys, loaded.unexpected_keys)
+        return adapted.merge_and_unload().eval()
 
 
-def _check_against(shape: Shape, weights: Weights) -> None:
-    expected = shape.tensor_shapes
-    for name in sorted(expected.keys() | weights.keys()):
-        found = tuple(weights[name].shape) if name in weights else None
-        if found != expected.get(name):
-            raise CookbookError(
-                f"The weights do not fit the configuration: {name} is {found or 'missing'}, and "
-                f"should be {expected.get(name, 'absent')}. Take both from the same model, with "
-                "any adapter merged."
+def _load(checkpoint: Checkpoint, shape: Shape) -> Any:
+    from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
+
+    options = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    with checkpoint.opened() as folder:
+        if checkpoint.is_meta:
+            config = LlamaConfig(
+                hidden_size=shape.dim,
+                num_hidden_layers=shape.n_layers,
+                num_attention_heads=shape.n_heads,
+                num_key_value_heads=shape.n_kv_heads,
+                head_dim=shape.head_dim,
+                intermediate_size=shape.hidden_dim,
+                vocab_size=shape.vocab_size,
+                rms_norm_eps=shape.norm_eps,
+                max_position_embeddings=shape.max_context or 8192,
+                rope_parameters={"rope_theta": shape.rope_theta, **(shape.rope_scaling or {})},
             )
-        if not weights[name].is_floating_point():
-            raise CookbookError(f"{name} is already quantized. Use the float checkpoint.")
+            state = {
+                _hf_name(name): _reorder(name, tensor, shape.head_dim // 2, 2)
+                for name, tensor in read_weights(checkpoint.folder / META_WEIGHTS).items()
+                if name != "rope.freqs"
+            }
+            options |= {"config": config, "state_dict": state}
+            net, info = LlamaForCausalLM.from_pretrained(None, **options)
+        else:
+            load = AutoModelForCausalLM.from_pretrained
+            net, info = load(folder, trust_remote_code=False, **options)
+    _require_all(info["missing_keys"], info["unexpected_keys"], info["mismatched_keys"])
+    return net
+
+
+def _require_all(missing: Any, unexpected: Any, mismatched: Any = ()) -> None:
+    """Both libraries would only warn, and go on with random weights."""
+    problems = [f"{name} is missing" for name in missing]
+    problems += [f"{name} has no place" for name in unexpected]
+    problems += [f"{name} is {[*found]}, not {[*wanted]}" for name, found, wanted in mismatched]
+    if problems:
+        raise CookbookError(
+            f"The weights do not fit the configuration: {min(problems)}. "
+            "Take both from the same model, unquantized."
+        )
+
+
+def _hf_name(name: str) -> str:
+    block, part, kind = re.findall(r"^(layers\.\d+\.)?(.*?)(\.weight|\.bias|)$", name)[0]
+    return f"{block and 'model.' + block}{HF_NAMES.get(part, part)}{kind}"
+
+
+def _reorder(name: str, tensor: torch.Tensor, *grid: int) -> torch.Tensor:
+    """Hugging Face rotates row i of a head with row i + half; Meta, row 2i with row 2i + 1."""
+    if not re.search(r"\.(w[qk]|[qk]_norm_fn)\.", name):
+        return tensor
+    return tensor.unflatten(0, (-1, *grid)).transpose(1, 2).reshape(tensor.shape)

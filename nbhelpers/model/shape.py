@@ -1,15 +1,18 @@
-"""A Llama model's dimensions, read from Meta's `params.json` or a Hugging Face `config.json`."""
+"""A model's dimensions, read from Meta's `params.json` or a Hugging Face `config.json`."""
 
-import itertools
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 from nbhelpers._core.errors import CookbookError
+from nbhelpers._core.textfile import read_json_object
 
 RESIDENT_FLOAT_BYTES = 6e9  # calibration converts a larger model to floats block by block
 # Meta's params.json says that RoPE is scaled but not by how much. The width tells the release.
 META_ROPE_FACTOR_BY_WIDTH = {2048: 32, 3072: 32, 4096: 8, 8192: 8}
+ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")  # as config.json's model_type
+SHORTEST_CONTEXT = 64  # less would not hold a chat prompt and its answer
 
 
 @dataclass(frozen=True)
@@ -80,10 +83,10 @@ class Shape:
         return 2 * self.n_layers * context_length * self.n_kv_heads * self.head_dim * 4
 
     def upstream_params(self) -> dict[str, Any]:
-        """The `params.json` of ExecuTorch's Llama."""
-        params = dict(
-            itertools.takewhile(lambda item: item[0] != "rope_scaling", vars(self).items())
-        )
+        """The `params.json` of ExecuTorch's Llama, which has no blocks without RoPE."""
+        params = dict(list(vars(self).items())[:9])  # the fields up to rope_theta
+        params |= {"attention_qkv_bias": True} if self.qkv_bias else {}
+        params |= {"use_qk_norm": True, "qk_norm_before_rope": True} if self.qk_norm else {}
         if self.rope_scaling and self.rope_scaling["rope_type"] == "llama3":
             params |= {"use_scaled_rope": True, "rope_scale_factor": self.rope_scaling["factor"]}
         return params
@@ -95,9 +98,12 @@ def from_meta_params(params: dict[str, Any]) -> Shape:
             f"params.json has {', '.join(sorted(foreign))}, so this is not a plain text Llama. "
             "Use the unquantized checkpoint of a text model."
         )
-    dim, n_heads, n_layers, vocab_size = _sizes(
-        params, "params.json", "dim", "n_heads", "n_layers", "vocab_size"
-    )
+    if params.get("vocab_size") == -1:
+        raise CookbookError("This is Llama 2's original folder. Use its Hugging Face form.")
+    for name in (names := ("dim", "n_heads", "n_layers", "vocab_size")):
+        if not isinstance(value := params.get(name), int) or value <= 0:
+            raise CookbookError(f"params.json needs {name} as a positive integer, not {value!r}.")
+    dim, n_heads, n_layers, vocab_size = (params[name] for name in names)
     hidden_dim = int((params.get("ffn_dim_multiplier") or 1) * (8 * dim // 3))
     multiple = params.get("multiple_of", 256)
     scaling = None
@@ -126,69 +132,74 @@ def from_meta_params(params: dict[str, Any]) -> Shape:
         norm_eps=params.get("norm_eps", 1e-5),
         rope_theta=float(params.get("rope_theta", 10000)),
         rope_scaling=scaling,
+        max_context=131072 if scaling else 0,  # Llama 3.1 and 3.2
     )
 
 
-def from_hf_config(config: dict[str, Any]) -> Shape:
-    if config.get("model_type") != "llama":
-        name = (config.get("architectures") or [config.get("model_type")])[0]
-        raise CookbookError(
-            f"This model's architecture is {name}. The cookbook exports LlamaForCausalLM only: "
-            "choose Llama 3.2, SmolLM2 or a fine-tune of one."
-        )
-    plain = {"attention_bias": False, "mlp_bias": False, "rope_interleaved": False}
-    plain_llama = {**plain, "hidden_act": "silu", "quantization_config": None}
-    for name, expected in plain_llama.items():
-        if config.get(name, expected) != expected:
-            raise CookbookError(
-                f"config.json sets {name}, which the exported graph would ignore. "
-                "Use a checkpoint of the plain, unquantized Llama architecture."
-            )
-    dim, n_heads, n_layers, hidden_dim, vocab_size = _sizes(
-        config,
-        "config.json",
-        *("hidden_size", "num_attention_heads", "num_hidden_layers"),
-        *("intermediate_size", "vocab_size"),
-    )
-    rope = dict(config.get("rope_parameters") or config.get("rope_scaling") or {})
-    theta = rope.pop("rope_theta", None) or config.get("rope_theta", 10000)
-    kind = rope.get("rope_type") or rope.get("type") or "default"
-    if kind not in ("default", "llama3", "linear"):
-        raise CookbookError(
-            f"config.json scales RoPE by the {kind!r} rule. Only 'llama3' and 'linear' can be "
-            "exported: use a checkpoint with one of them, or with none."
-        )
+def from_hf_config(folder: Path) -> Shape:
+    declared = read_json_object(folder / "config.json")
+    if (kind := declared.get("model_type")) not in ARCHITECTURES:
+        raise _unsupported(f"architecture is {(declared.get('architectures') or [kind])[0]}")
+    from transformers import AutoConfig
+
+    config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    rope = dict(config.rope_parameters)
+    theta, rule = rope.pop("rope_theta"), rope["rope_type"]
+    if rule not in ("default", "llama3", "linear"):
+        raise _unsupported(f"RoPE is scaled by the {rule!r} rule, not by 'llama3' or 'linear'")
+    for name, plain in {"attention_bias": False, "mlp_bias": False, "hidden_act": "silu"}.items():
+        if getattr(config, name, plain) != plain:
+            raise _unsupported(f"config.json sets {name} to {getattr(config, name)}")
+    limits = {"max_position_embeddings": config.max_position_embeddings}
+    # Until the text outgrows a sliding window, attending to all of it is the same thing.
+    slides = "sliding_attention" in (getattr(config, "layer_types", None) or ["sliding_attention"])
+    if slides and (window := getattr(config, "sliding_window", None)):
+        limits["sliding_window"] = window
+    for name in (name for name in limits if limits[name] < SHORTEST_CONTEXT):
+        raise _unsupported(f"{name} is only {limits[name]} tokens")
+    dim, n_heads = config.hidden_size, config.num_attention_heads
     return Shape(
         dim=dim,
-        n_layers=n_layers,
+        n_layers=config.num_hidden_layers,
         n_heads=n_heads,
-        n_kv_heads=config.get("num_key_value_heads") or n_heads,
-        head_dim=config.get("head_dim") or dim // n_heads,
-        hidden_dim=hidden_dim,
-        vocab_size=vocab_size,
-        norm_eps=config.get("rms_norm_eps", 1e-6),
+        n_kv_heads=config.num_key_value_heads,
+        head_dim=getattr(config, "head_dim", None) or dim // n_heads,
+        hidden_dim=config.intermediate_size,
+        vocab_size=config.vocab_size,
+        norm_eps=config.rms_norm_eps,
         rope_theta=float(theta),
-        rope_scaling=None if kind == "default" else rope | {"rope_type": kind},
+        rope_scaling=None if rule == "default" else rope,
+        qkv_bias=kind == "qwen2",
+        qk_norm=kind == "qwen3",
+        no_rope_interval=config.no_rope_layer_interval if kind == "smollm3" else 0,
+        tied=config.tie_word_embeddings,
+        max_context=min(limits.values()),
     )
 
 
-def _sizes(settings: dict[str, Any], file: str, *names: str) -> list[int]:
-    for name in names:
-        if not isinstance(value := settings.get(name), int) or value <= 0:
-            raise CookbookError(f"{file} needs {name} as a positive whole number, not {value!r}.")
-    return [settings[name] for name in names]
+def _unsupported(what: str) -> CookbookError:
+    return CookbookError(
+        f"This model's {what}. The cookbook exports plain Llama, Mistral, Qwen2, Qwen2.5, Qwen3 "
+        "and SmolLM3. For another model, use ExecuTorch's own exporter, and give its file as `pte`."
+    )
 
 
 def _llama_3_2(dim: int, n_layers: int, n_heads: int, ffn_dim_multiplier: float) -> Shape:
     shared = {"n_kv_heads": 8, "vocab_size": 128256, "rope_theta": 500000, "use_scaled_rope": True}
     sizes = {"dim": dim, "n_layers": n_layers, "n_heads": n_heads}
-    return from_meta_params({**shared, **sizes, "ffn_dim_multiplier": ffn_dim_multiplier})
+    shape = from_meta_params({**shared, **sizes, "ffn_dim_multiplier": ffn_dim_multiplier})
+    return replace(shape, tied=True)
+
+
+def _smollm2(dim: int, n_layers: int, n_heads: int, n_kv_heads: int, hidden_dim: int) -> Shape:
+    shape = Shape(dim, n_layers, n_heads, n_kv_heads, 64, hidden_dim, 49152, 1e-5, 1e5)
+    return replace(shape, tied=True, max_context=8192)
 
 
 # For estimates only, so that a model can be sized before its licence is accepted.
 KNOWN_SHAPES = {
-    "HuggingFaceTB/SmolLM2-135M-Instruct": Shape(576, 30, 9, 3, 64, 1536, 49152, 1e-5, 1e5),
-    "HuggingFaceTB/SmolLM2-360M-Instruct": Shape(960, 32, 15, 5, 64, 2560, 49152, 1e-5, 1e5),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": _smollm2(576, 30, 9, 3, 1536),
+    "HuggingFaceTB/SmolLM2-360M-Instruct": _smollm2(960, 32, 15, 5, 2560),
     "meta-llama/Llama-3.2-1B-Instruct": _llama_3_2(2048, 16, 32, 1.5),
     "meta-llama/Llama-3.2-3B-Instruct": _llama_3_2(3072, 28, 24, 1.0),
 }

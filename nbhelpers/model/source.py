@@ -1,154 +1,139 @@
-"""Where a model comes from: a folder, or the Hugging Face Hub."""
+"""A model as its maker saved it: in Meta's layout or Hugging Face's, perhaps with an adapter."""
 
-import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-import huggingface_hub as hub
-from huggingface_hub import errors as hub_errors
+import yaml
+from huggingface_hub import metadata_load
+from safetensors import SafetensorError, safe_open
 
-from nbhelpers._core.console import Progress, shorten
+from nbhelpers._core.console import shorten
 from nbhelpers._core.errors import CookbookError
 from nbhelpers._core.textfile import read_json_object
+from nbhelpers.model import hub
 from nbhelpers.model.shape import Shape, from_hf_config, from_meta_params
+from nbhelpers.model.staging import staged
+from nbhelpers.model.tokenizer_import import TOKENIZER_FILES, VOCABULARY_FILES
 
-META_WEIGHTS = "consolidated.00.pth"
-HF_TOKENIZER_FILES = (
-    "tokenizer.json",
-    "tokenizer_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "generation_config.json",
-    "config.json",
-)
-HF_WEIGHTS = ("model.safetensors", "pytorch_model.bin")
-HUB_TIMEOUT_SECONDS = 10
+META_WEIGHTS, ADAPTER_CONFIG = "consolidated.00.pth", "adapter_config.json"
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """A folder on this computer, in Meta's layout or in Hugging Face's."""
-
+    name: str
     folder: Path
+    adapter: Path | None = None
 
     @property
     def is_meta(self) -> bool:
         return (self.folder / "params.json").is_file() and (self.folder / META_WEIGHTS).is_file()
 
-    @property
-    def name(self) -> str:
-        return (self.folder.parent if self.folder.name == "original" else self.folder).name
+    def files(self) -> dict[str, Path]:
+        """The base model's, but with the adapter's tokenizer if it has one."""
+        own = _matching(self.tokenizer_file().parent, *TOKENIZER_FILES)
+        base = ("config.json", "generation_config.json", "params.json")
+        return own | _matching(self.folder, *base) | self.weight_files()
+
+    def adapter_files(self) -> dict[str, Path]:
+        return _matching(self.adapter, ADAPTER_CONFIG, "adapter_model.*") if self.adapter else {}
+
+    def weight_files(self) -> dict[str, Path]:
+        kinds = [[META_WEIGHTS]] if self.is_meta else [hub.SAFETENSORS[:2], hub.PICKLES[:2]]
+        return next(filter(None, (_matching(self.folder, *kind) for kind in kinds)), {})
+
+    def tokenizer_file(self) -> Path:
+        for folder in filter(None, (self.adapter, self.folder)):
+            for path in _matching(folder, "tokenizer.json", *VOCABULARY_FILES).values():
+                return path
+        raise CookbookError(f"{shorten(self.folder)} lacks a tokenizer. Copy or download it again.")
+
+    def opened(self) -> AbstractContextManager[Path]:
+        """A folder for `from_pretrained`, without the adapter."""
+        return staged(self.files(), self.folder)
 
     def shape(self) -> Shape:
         if self.is_meta:
+            if (self.folder / "consolidated.01.pth").exists():
+                raise CookbookError("This checkpoint is split for several GPUs. Use the Hub's.")
             return from_meta_params(read_json_object(self.folder / "params.json"))
         if not (self.folder / "config.json").is_file():
             raise CookbookError(
                 f"{shorten(self.folder)} is not a model. Give Meta's original/ folder "
-                f"({META_WEIGHTS}, params.json, tokenizer.model) or a Hugging Face folder "
-                "(config.json, model.safetensors, tokenizer.json)."
+                f"({META_WEIGHTS}, params.json, tokenizer.model), a Hugging Face folder "
+                f"(config.json, model.safetensors, tokenizer.json) or an adapter's."
             )
-        return from_hf_config(read_json_object(self.folder / "config.json"))
+        with staged(_matching(self.folder, "config.json"), self.folder) as folder:
+            shape = from_hf_config(folder)
+        _tensor_sizes(self.weight_files())
+        # An adapter that was trained with added tokens brings tables with more rows.
+        tables = ("embed_tokens.weight", "embed_tokens.base_layer.weight", "lm_head.weight")
+        sizes = _tensor_sizes(self.adapter_files())
+        rows = [sizes[name][0] for name in sizes if name.endswith(tables)]
+        return replace(shape, vocab_size=max(rows, default=shape.vocab_size))
 
-    def tokenizer_file(self) -> Path:
-        return self._existing("tokenizer.model" if self.is_meta else "tokenizer.json")
-
-    def weight_files(self) -> list[Path]:
-        if self.is_meta:
-            if (self.folder / "consolidated.01.pth").exists():
-                raise CookbookError(
-                    "This checkpoint is split for several GPUs. Use its Hugging Face form."
-                )
-            return [self.folder / META_WEIGHTS]
-        for name in HF_WEIGHTS:
-            if (self.folder / name).is_file():
-                return [self.folder / name]
-            if (index := self.folder / f"{name}.index.json").is_file():
-                shards = set(read_json_object(index)["weight_map"].values())
-                return [self._existing(shard) for shard in sorted(shards)]
-        return [self._existing(HF_WEIGHTS[0])]
-
-    def _existing(self, name: str) -> Path:
-        if not (self.folder / name).is_file():
-            raise CookbookError(f"{shorten(self.folder)} lacks {name}. Copy or download it again.")
-        return self.folder / name
-
-
-def hub_revision(repo_id: str) -> str | None:
-    """The repository's newest commit, or None when the Hub cannot be reached."""
-    if Path(repo_id).exists() or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", repo_id):
-        raise CookbookError(
-            f"The model {repo_id!r} is neither a folder nor a Hub id such as "
-            "HuggingFaceTB/SmolLM2-135M-Instruct."
-        )
-    try:
-        with _explained(repo_id):
-            return hub.model_info(repo_id, timeout=HUB_TIMEOUT_SECONDS).sha
-    except CookbookError:
-        raise
-    except Exception:  # the Hub's HTTP client, and so its exceptions, differ between releases
+    def licence(self) -> str | None:
+        """As the base model's card names it."""
+        folder = self.folder.parent if self.folder.name == "original" else self.folder
+        with suppress(OSError, ValueError, yaml.YAMLError):
+            card = metadata_load(folder / "README.md") or {}
+            return str(card.get("license_name") or card.get("license") or "") or None
         return None
 
 
-def download(repo_id: str, revision: str | None, *, weights: bool) -> Checkpoint:
-    """Fetch the small files, and the weights if asked. With no revision, use the Hub's cache."""
-
-    def fetch(*patterns: str) -> Path:
-        try:
-            with _explained(repo_id):
-                folder = hub.snapshot_download(
-                    repo_id,
-                    revision=revision,
-                    allow_patterns=list(patterns),
-                    local_files_only=revision is None,
-                    tqdm_class=Progress if weights else _Silent,
-                )
-        except CookbookError:
-            raise
-        except Exception as error:  # as above, there is no telling which
-            cause = getattr(error, "strerror", None) or type(error).__name__
-            raise CookbookError(
-                f"The download of {repo_id} stopped ({cause}). Run again: whole files are kept."
-            ) from None
-        return Path(str(folder))
-
-    if not weights:
-        return Checkpoint(fetch(*HF_TOKENIZER_FILES))
-    folder = fetch(*HF_TOKENIZER_FILES, "model*.safetensors", "model.safetensors.index.json")
-    if not any(folder.glob("model*.safetensors")):
-        fetch("pytorch_model*.bin", "pytorch_model.bin.index.json")
-    return Checkpoint(folder)
-
-
-class _Silent(Progress):
-    def display(self, msg: str | None = None, pos: int | None = None) -> bool:
-        return False
-
-
-@contextmanager
-def _explained(repo_id: str) -> Iterator[None]:
-    # `from None` throughout: the Hub's exceptions quote request details.
+def find(model: str, *, weights: bool) -> Checkpoint:
+    """A folder or a Hub id. An adapter's base is beside it, or else where its settings say."""
+    name, folder = model, Path(model).expanduser().resolve()
+    if folder.is_dir():
+        name = (folder.parent if folder.name == "original" else folder).name
+    else:
+        folder = hub.download(model, weights=weights)
+        if not weights and (folder / ADAPTER_CONFIG).is_file():
+            hub.download(model, weights=True)  # they tell whether its base is there too
+    if not (folder / ADAPTER_CONFIG).is_file():
+        return Checkpoint(name, folder)
+    settings = read_json_object(folder / ADAPTER_CONFIG)
+    if (kind := settings.get("peft_type")) != "LORA":
+        raise CookbookError(f"{name} is a {kind} adapter, and only LoRA is merged. Merge it first.")
+    if (beside := Checkpoint(name, folder, folder)).weight_files():
+        return beside
+    base = settings.get("base_model_name_or_path") or "an unnamed model"
+    for local in filter(Path.is_dir, (Path(base).expanduser(), folder.parent / base)):
+        return Checkpoint(name, local.resolve(), folder)
     try:
-        yield
-    except hub_errors.LocalEntryNotFoundError:
+        base_folder = hub.download(base, weights=weights, revision=settings.get("revision"))
+    except CookbookError as error:
         raise CookbookError(
-            f"{repo_id} is not on this computer, and the Hub did not supply it. Connect to the "
-            "network, give a folder as the model, or unpack a teacher's pack."
+            f"{name} is an adapter for {base}. {error}\n"
+            f"If the base is elsewhere, set base_model_name_or_path in its {ADAPTER_CONFIG}."
         ) from None
-    except hub_errors.HfHubHTTPError as error:
-        status = error.response.status_code
-        if status not in (401, 403, 404):
-            raise
-        if status == 404:
-            raise CookbookError(
-                f"{repo_id} is neither a folder here nor a model on the Hub. Check its spelling."
-            ) from None
-        raise CookbookError(
-            f"The Hub refused {repo_id} (HTTP {status}): it is gated, private or misspelt. "
-            "To gain access:\n"
-            f"  1. Sign in at https://huggingface.co/{repo_id} and accept the licence.\n"
-            "  2. Wait for the approval, then make a read token in your account's settings.\n"
-            "  3. Run `hf auth login`, or set HF_TOKEN, and try again."
-        ) from None
+    return Checkpoint(name, base_folder, folder)
+
+
+def _matching(folder: Path, *patterns: str) -> dict[str, Path]:
+    return {path.name: path for pattern in patterns for path in sorted(folder.glob(pattern))}
+
+
+def _tensor_sizes(files: dict[str, Path]) -> dict[str, list[int]]:
+    """Read from the files' headers, which also show what is cut short or quantized."""
+    sizes = {}
+    for path in (path for path in files.values() if path.suffix == ".safetensors"):
+        try:
+            with safe_open(path, "numpy") as file:
+                for name in file.offset_keys():
+                    sizes[name] = (tensor := file.get_slice(name)).get_shape()
+                    if tensor.get_dtype() not in ("F64", "F32", "F16", "BF16"):
+                        raise CookbookError(
+                            f"{name} in {shorten(path)} is already quantized. Use the float "
+                            "checkpoint; for an adapter, name that in base_model_name_or_path."
+                        )
+        except (SafetensorError, OSError) as error:
+            raise not_whole(path) from error
+    return sizes
+
+
+def not_whole(path: Path) -> CookbookError:
+    return CookbookError(
+        f"{shorten(path)} is not a whole file of weights. Download it again "
+        "(after `git clone`, run `git lfs pull`)."
+    )

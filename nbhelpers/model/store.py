@@ -1,22 +1,17 @@
 """The workspace's models: find one, or convert it and keep it."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 
 from nbhelpers._core.errors import CookbookError
 from nbhelpers.model import source
 from nbhelpers.model.shape import Shape
+from nbhelpers.model.source import Checkpoint
 from nbhelpers.model.tokenizer import Tokenizer
-from nbhelpers.model.tokenizer_import import import_tokenizer
-from nbhelpers.workspace import (
-    Artifact,
-    Json,
-    Workspace,
-    file_sha256,
-    require_disk,
-    tool_versions,
-)
+from nbhelpers.model.tokenizer_import import import_tokenizer, require_fit
+from nbhelpers.workspace import Artifact, Json, Workspace, file_sha256, tool_versions
 
 
 @dataclass(frozen=True)
@@ -54,78 +49,88 @@ class Model:
 
 def look_up(workspace: Workspace, model: str) -> Shape:
     """A model's dimensions, before any weights are downloaded."""
-    found = _locate(workspace, model, weights=False)
+    found = _locate(workspace, model, thinking=False, weights=False)
     return found.shape if isinstance(found, Model) else found.shape()
 
 
-def prepare(workspace: Workspace, model: str) -> Model:
-    """Download `model` if it is a Hub id, and convert it unless the workspace already has it."""
-    checkpoint = _locate(workspace, model, weights=True)
+def fetch(workspace: Workspace, model: str, thinking: bool = False) -> Checkpoint | Model:
+    """Download `model`, unless it is a folder or the workspace has already converted it."""
+    return _locate(workspace, model, thinking, weights=True)
+
+
+def prepare(workspace: Workspace, model: str | Checkpoint | Model, thinking: bool = False) -> Model:
+    """Convert and check a model, given by name or as `fetch` found it, unless that is done."""
+    checkpoint = fetch(workspace, model, thinking) if isinstance(model, str) else model
     if isinstance(checkpoint, Model):
         return checkpoint
-    shape, origin = checkpoint.shape(), dict[str, object]()
-    if Path(model).expanduser().is_dir():
-        name, origin["files"] = checkpoint.name, [*map(file_sha256, checkpoint.weight_files())]
-    else:
-        name, origin["revision"] = model, checkpoint.folder.name
-    tokenizer = import_tokenizer(workspace, checkpoint.tokenizer_file())
-    if (tokens := tokenizer.backend.get_vocab_size()) > shape.vocab_size:
-        raise CookbookError(
-            f"The tokenizer has {tokens:,} tokens and the weights have {shape.vocab_size:,}, so "
-            "it is another model's. Take both from the same download."
-        )
-    facts = {
-        "name": name,
-        "shape": asdict(shape),
-        "tokenizer": workspace.relative(tokenizer.artifact.folder),
-    }
+    shape = checkpoint.shape()
+    tokenizer = import_tokenizer(
+        workspace, checkpoint.tokenizer_file(), thinking=thinking, rows=shape.vocab_size
+    )
+    require_fit(tokenizer, shape.vocab_size)
+    facts = {"name": checkpoint.name, "tokenizer": workspace.relative(tokenizer.artifact.folder)}
 
     def build(folder: Path) -> Json:
-        import torch
-
-        from nbhelpers.model.convert import to_meta_layout
-
-        size = sum(path.stat().st_size for path in checkpoint.weight_files())
-        require_disk(folder, size * 1.05, "The converted checkpoint")
-        torch.save(to_meta_layout(checkpoint, shape), folder / source.META_WEIGHTS)
+        converted = workspace.in_worker("Converting", partial(_convert, checkpoint, shape, folder))
         (folder / "params.json").write_text(json.dumps(shape.upstream_params(), indent=1))
-        return facts
+        return {**facts, **converted, "licence": checkpoint.licence()}
 
-    inputs = {**origin, **facts, "tools": tool_versions("nbhelpers")}
-    return Model(workspace.make("models", name.rpartition("/")[2], inputs, build), tokenizer)
+    label, inputs = checkpoint.name.rpartition("/")[2], _made_from(checkpoint) | facts
+    return Model(workspace.make("models", label, inputs, build), tokenizer)
 
 
-def _locate(workspace: Workspace, model: str, weights: bool) -> Model | source.Checkpoint:
+def _convert(checkpoint: Checkpoint, shape: Shape, folder: Path) -> Json:
+    from nbhelpers.model.convert import convert
+
+    return convert(checkpoint, shape, folder / source.META_WEIGHTS)
+
+
+def _locate(space: Workspace, model: str, thinking: bool, weights: bool) -> Model | Checkpoint:
     """The workspace's copy when it is current or is all there is; otherwise the checkpoint."""
-    if (folder := Path(model).expanduser()).is_dir():
-        return source.Checkpoint(folder.resolve())
-    copies = _copies(workspace, model)
+
+    def copies(name: str) -> list[Model]:
+        return [c for c in _copies(space, name) if not weights or c.tokenizer.thinking == thinking]
+
     try:
-        revision = source.hub_revision(model)
-        for copy in copies:
-            made_from = copy.artifact.record["inputs"]
-            current = {"revision": revision, "tools": tool_versions("nbhelpers")}
-            if revision is None or current.items() <= made_from.items():
+        checkpoint = source.find(model, weights=False)
+        for copy in copies(checkpoint.name):
+            if _made_from(checkpoint).items() <= copy.artifact.record["inputs"].items():
                 return copy
-        checkpoint = source.download(model, revision, weights=False)
         checkpoint.shape()  # refuses another architecture before the large download
-        return source.download(model, revision, weights=True) if weights else checkpoint
+        return source.find(model, weights=True) if weights else checkpoint
     except CookbookError:
-        if not copies:
+        if Path(model).expanduser().is_dir() or not copies(model):
             raise
         if weights:
             print(f"Using the workspace's copy of {model}: no newer one can be had.")
-        return copies[0]
+        return copies(model)[0]
+
+
+def _made_from(checkpoint: Checkpoint) -> Json:
+    """A file from the Hub is known by its commit, so that it need not be downloaded to be known."""
+    files = [*checkpoint.files().values(), *checkpoint.adapter_files().values()]
+    known = {
+        path.parent.name
+        if path.parent.parent.name == "snapshots" and path.is_symlink()
+        else f"{path.name} {_sha256(path, path.stat().st_ctime_ns)}"
+        for path in files
+    }
+    return {"files": sorted(known), "tools": tool_versions("nbhelpers")}
+
+
+@cache
+def _sha256(path: Path, _changed_at: int) -> str:
+    return file_sha256(path)
 
 
 def _copies(workspace: Workspace, name: str) -> list[Model]:
     """The whole models of that name, newest first."""
-    tokenizers = {
-        workspace.relative(a.folder): Tokenizer(a) for a in workspace.artifacts("tokenizers")
-    }
+    tokenizers = {workspace.relative(a.folder): a for a in workspace.artifacts("tokenizers")}
     copies = [
-        Model(artifact, tokenizers[artifact.facts["tokenizer"]])
+        Model(artifact, Tokenizer(tokenizer))
         for artifact in workspace.artifacts("models")
-        if artifact.facts["name"] == name and artifact.facts["tokenizer"] in tokenizers
+        if artifact.facts["name"] == name
+        and (tokenizer := tokenizers.get(artifact.facts["tokenizer"]))
+        and not (artifact.damaged_files() or tokenizer.damaged_files())
     ]
     return sorted(copies, key=lambda copy: copy.artifact.folder.stat().st_mtime, reverse=True)

@@ -19,10 +19,9 @@ from nbhelpers.model.tokenizer import HOST_FILE, RUNNER_FILE, Tokenizer
 from nbhelpers.workspace import Artifact, Json, Workspace, file_sha256, tool_versions
 
 ORDINARY_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
-TOKENIZER_FILES = (
-    *(*ORDINARY_FILES, "chat_template.jinja", "tokenizer.model", "vocab.json", "merges.txt"),
-    *("added_tokens.json", "generation_config.json", "config.json"),
-)
+VOCABULARY_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "added_tokens.json")
+SETTINGS_FILES = ("chat_template.jinja", "generation_config.json", "config.json")
+TOKENIZER_FILES = ORDINARY_FILES + VOCABULARY_FILES + SETTINGS_FILES
 LLAMA3_NAMED_TOKENS = (
     *("begin_of_text", "end_of_text", "reserved_special_token_0", "reserved_special_token_1"),
     *("finetune_right_pad_id", "step_id", "start_header_id", "end_header_id"),
@@ -79,12 +78,13 @@ def import_tokenizer(
 
 
 def require_fit(tokenizer: Tokenizer, rows: int) -> None:
-    """Tables are often padded a little, and a token may be added without a row of its own."""
-    ordinary = tokenizer.backend.get_vocab_size(with_added_tokens=False)
-    if ordinary > rows or rows - tokenizer.size > max(64, rows // 32):
+    """Tables are often padded a little, and a [PAD] may be added without a row of its own."""
+    added = tokenizer.backend.get_added_tokens_decoder()
+    rowless = [i for i in range(rows, tokenizer.size) if i not in added or not added[i].special]
+    if rowless or rows - tokenizer.size > max(64, rows // 32):
         raise CookbookError(
-            f"The tokenizer has {tokenizer.size:,} tokens and the weights have {rows:,}, so it is "
-            "another model's, and would give garbage. Take both from the same download."
+            f"The tokenizer has {tokenizer.size:,} tokens and the weights have {rows:,}. "
+            "Another model's tokenizer gives garbage: take both from the same download."
         )
 
 
