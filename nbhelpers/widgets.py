@@ -100,7 +100,7 @@ def prompt_box(step: Step, deployment: Deployment) -> None:
     _show(step, "a prompt box", lambda: _conversation(step.variables["prompt"], answer))
 
 
-def chat_box(step: Step, endpoint: Any) -> None:
+def chat_box(step: Step, endpoint: Any, stop_server: Callable[[], None] | None = None) -> None:
     messages: list[dict[str, str]] = []
 
     def answer(question: str, write: Callable[[str], None]) -> None:
@@ -108,7 +108,16 @@ def chat_box(step: Step, endpoint: Any) -> None:
         reply = endpoint.stream([*messages, asked], step.variables["max_new_tokens"], write)
         messages.extend([asked, {"role": "assistant", "content": reply.text}])
 
-    _show(step, "a chat box that remembers the conversation", lambda: _conversation("", answer))
+    def controls() -> list[Any]:
+        chat, new = ui.VBox(_conversation("", answer)), ui.Button(description="New chat")
+        stop = ui.Button(description="Stop the server", disabled=not stop_server)
+        new.on_click(lambda _: messages.clear())
+        new.on_click(lambda _: setattr(chat, "children", _conversation("", answer)))
+        stop.on_click(lambda _: stop_server and stop_server())
+        stop.on_click(lambda _: setattr(stop, "disabled", True))
+        return [chat, ui.HBox([new, stop])]
+
+    _show(step, "a chat box that remembers the conversation", controls)
 
 
 def profile_explorer(step: Step, events: pd.DataFrame) -> None:
@@ -185,10 +194,13 @@ def _conversation(first: str, answer: Callable[[str, Callable[[str], None]], Non
         shown.value = _as_text(transcript.strip())
 
     def send(_: Any) -> None:
+        asked, question.value = question.value, ""
+        if not asked.strip():  # as the second half of a double click finds it
+            return
         button.disabled = True
-        write(f"\n\n> {question.value}\n")
+        write(f"\n\n> {asked}\n")
         try:
-            answer(question.value, write)
+            answer(asked, write)
         except CookbookError as error:
             write(str(error))
         finally:

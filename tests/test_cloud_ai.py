@@ -6,13 +6,16 @@ import sys
 import tarfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
+from huggingface_hub import constants, file_download
 
 from nbhelpers._core.errors import CookbookError
 from nbhelpers.serve import archive, cloud_ai, launch
 from nbhelpers.workspace import Workspace
 
+GIVING_UP = [0] * 5  # so many requests in a row bring nothing
 PROGRAM = random.Random(0).randbytes(600_000)
 
 
@@ -30,10 +33,15 @@ def tar_gz(name="model/qpc/programqpc.bin", link_to=None):
 class Files(BaseHTTPRequestHandler):
     """Serves `body`. Each entry of `cuts` hangs up on one request after that many bytes."""
 
+    def do_HEAD(self):
+        self.send_response(404 if "missing" in self.path else 200)
+        self.send_header("Content-Length", str(self.server.claimed or len(self.server.body)))
+        self.send_header("ETag", self.server.etag)
+        self.end_headers()
+
     def do_GET(self):
         server, wanted = self.server, self.headers.get("Range")
-        same = self.headers.get("If-Range", server.etag) == server.etag
-        start = int(wanted[6:-1]) if wanted and server.ranges and same else 0
+        start = int(wanted[6:-1]) if wanted and server.ranges else 0
         server.starts.append(start)
         self.send_response(206 if start else 200)
         if start:
@@ -48,7 +56,8 @@ class Files(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def site(tmp_path, monkeypatch):
-    monkeypatch.setattr(archive, "ATTEMPTS_WITHOUT_PROGRESS", 1)
+    monkeypatch.setattr(constants, "DOWNLOAD_CHUNK_SIZE", 50_000)
+    monkeypatch.setattr(file_download, "time", SimpleNamespace(sleep=lambda _: None))
     with ThreadingHTTPServer(("127.0.0.1", 0), Files) as server:
         server.body, server.etag, server.ranges, server.cuts, server.starts = (
             tar_gz(),
@@ -61,7 +70,8 @@ def site(tmp_path, monkeypatch):
             f"http://127.0.0.1:{server.server_port}/qpc.tar.gz",
             Workspace(tmp_path / "a b"),
         )
-        server.fetch, server.space = lambda size=1e6: archive.fetch(space, url, size), space
+        server.fetch, server.space = lambda: archive.fetch(space, url), space
+        server.url, server.claimed = url, 0
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
@@ -72,11 +82,11 @@ def program_in(artifact):
 
 
 def test_a_cut_download_resumes_within_a_run_and_between_runs(site):
-    site.cuts = [100_000, 150_000, 0]
+    site.cuts = [100_000, 150_000, *GIVING_UP]
     with pytest.raises(CookbookError, match="goes on from where it stopped"):
         site.fetch()
     assert program_in(site.fetch()) == PROGRAM
-    assert site.starts == [0, 100_000, 250_000, 250_000] and site.fetch().reused
+    assert site.starts == [0, 100_000, *[250_000] * 6] and site.fetch().reused
 
 
 def test_a_server_that_ignores_ranges_still_gives_the_right_file(site):
@@ -85,7 +95,7 @@ def test_a_server_that_ignores_ranges_still_gives_the_right_file(site):
 
 
 def test_a_file_that_changed_is_not_spliced_onto_the_old_one(site):
-    site.body, site.cuts = tar_gz("old")[::-1], [100_000, 0]
+    site.body, site.cuts = tar_gz("old")[::-1], [100_000, *GIVING_UP]
     with pytest.raises(CookbookError):
         site.fetch()
     site.body, site.etag = tar_gz(), '"2"'
@@ -114,9 +124,15 @@ def test_a_bad_archive_is_refused_and_leaves_nothing(site, tmp_path, body, messa
 
 
 def test_the_disk_is_checked_before_the_first_byte(site):
+    site.claimed = 10**16
     with pytest.raises(CookbookError, match="of disk"):
-        site.fetch(1e16)
+        site.fetch()
     assert site.starts == []
+
+
+def test_a_wrong_address_is_named(site):
+    with pytest.raises(CookbookError, match=r"404.*missing"):
+        archive.fetch(site.space, site.url + "missing")
 
 
 def test_the_command_restates_the_qpc(site):
@@ -150,8 +166,6 @@ def test_the_command_restates_the_qpc(site):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"context_length": 4096}, "compiled into this QPC as 8192"),
-        ({"batch_size": 4}, "compiled into this QPC as 1"),
         ({"device_ids": [0]}, "exactly 2"),
         ({"device_ids": [1, 1]}, "exactly 2"),
         ({"qpc_path": "/a=b"}, "cannot parse"),
@@ -166,10 +180,6 @@ def test_cards_and_the_sdk_are_detected(tmp_path):
     assert [check.ok for check in cloud_ai.examine(sys.executable, system_root=tmp_path)] == [
         False
     ] * 3
-    for number, driver in enumerate(["intel_vpu", "qaic", "qaic"]):
-        for folder in (f"dev/accel/accel{number}", f"sys/class/accel/accel{number}/device", driver):
-            (tmp_path / folder).mkdir(parents=True, exist_ok=True)
-        (tmp_path / f"sys/class/accel/accel{number}/device/driver").symlink_to(tmp_path / driver)
     tool = tmp_path / "opt/qti-aic/tools/qaic-util"
     tool.parent.mkdir(parents=True)
     tool.write_text("#!/bin/sh\nprintf 'QID 1\\n\\tStatus:Ready\\nQID 2\\n\\tStatus:Ready\\n'\n")
@@ -180,6 +190,30 @@ def test_cards_and_the_sdk_are_detected(tmp_path):
         True,
         False,
     ]
+
+
+def test_a_device_in_error_is_never_chosen(tmp_path, monkeypatch):
+    def report(*states):
+        lines = "".join(f"QID {qid}\n\tStatus:{state}\n" for qid, state in enumerate(states))
+        tool.write_text(f"#!/bin/sh\necho '{lines}'\n")
+        tool.chmod(0o755)
+
+    monkeypatch.setattr(cloud_ai, "QAIC_UTIL", tool := tmp_path / "qaic-util")
+    report("Error", "Ready", "Ready", "Ready")
+    command = cloud_ai.vllm_command("/qpc", 8000)
+    assert command[command.index("--device-group") + 1] == "1,2"
+    with pytest.raises(CookbookError, match=r"2 ready devices, not \[0, 1\]"):
+        cloud_ai.vllm_command("/qpc", 8000, [0, 1])
+    report("Error", "Ready")
+    cards = cloud_ai.examine(sys.executable)[0]
+    assert (cards.found, cards.ok) == ("1 ready", False)
+
+
+def test_vllm_is_given_the_key_by_its_environment(tmp_path, monkeypatch):
+    monkeypatch.setenv("NBHELPERS_API_KEY", "secret")
+    checks_its_key = ["sh", "-c", 'test "$VLLM_API_KEY" = "$NBHELPERS_API_KEY" && exit 7']
+    with pytest.raises(CookbookError, match="exited with code 7"):
+        cloud_ai.start(Workspace(tmp_path), checks_its_key, launch.free_port())
 
 
 def test_a_server_is_awaited_and_stopped_and_its_port_is_not_shared(tmp_path):

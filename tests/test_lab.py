@@ -14,6 +14,7 @@ from nbhelpers import profile
 from nbhelpers._core import process
 from nbhelpers.cli import pipeline
 from nbhelpers.notes import Notes
+from nbhelpers.serve.client import Endpoint
 from nbhelpers.serve.launch import free_port
 from nbhelpers.workspace import Workspace
 
@@ -134,12 +135,41 @@ def test_the_profile_explorer_groups_and_filters(lab):
     expect(table.locator("tbody th")).to_have_text([profile.REMAINDER])
 
 
-def test_the_chat_box_takes_several_turns(lab):
-    page = lab[0]("serve", "widgets.chat_box", cpu_threads=1)
+def test_the_chat_box_clears_remembers_starts_afresh_and_stops_the_server(lab):
+    port = free_port()
+    page = lab[0]("serve", "widgets.chat_box", cpu_threads=1, port=port)
+    box, transcript = (
+        page.locator(".widget-textarea textarea"),
+        page.locator(".widget-html-content"),
+    )
     for question, answer in [(tiny.QUESTION, tiny.ANSWER), (tiny.FOLLOW_UP, tiny.FOLLOW_UP_ANSWER)]:
-        page.locator(".widget-textarea textarea").fill(question)
-        page.get_by_role("button", name="Send").click()
-        expect(page.locator(".widget-html-content")).to_contain_text(answer)
+        box.fill(question)
+        page.get_by_role("button", name="Send").dblclick()
+        expect(transcript).to_contain_text(answer)
+        expect(box).to_have_value("")
+    assert transcript.inner_text().count("> ") == 2
+    page.get_by_role("button", name="New chat").click()
+    expect(transcript).to_have_text("")
+    box.fill(tiny.FOLLOW_UP)
+    page.get_by_role("button", name="Send").click()
+    fresh = Endpoint(f"http://127.0.0.1:{port}/v1").stream(
+        [{"role": "user", "content": tiny.FOLLOW_UP}], 200
+    )
+    assert fresh.text != tiny.FOLLOW_UP_ANSWER
+    expect(transcript).to_contain_text(fresh.text)
+    page.get_by_role("button", name="Stop the server").click()
+    expect(page.get_by_role("button", name="Stop the server")).to_be_disabled()
+    assert free_port(port) == port
+
+
+def test_08_starts_its_server_twice_on_one_port_and_ends_without_measuring(lab):
+    cells = [cell.source for cell in nbformat.read(pipeline.notebook_path("serve"), 4).cells]
+    start, finish = (next(c for c in cells if w in c) for w in ("launch.Server(", "step.finish("))
+    then, port = f"{start}\n{finish}\nprint('all', 'done')", free_port()
+    page = lab[0]("serve", "serves {api.model}", then=then, cpu_threads=1, port=port)
+    expect(page.locator(".jp-CodeCell").last).to_contain_text("all done")
+    assert lab[1].facts("serve")["requests"] == 0 and free_port(port) == port
+    page.close()
 
 
 def test_choosing_a_recipe_changes_the_estimate_and_not_the_notebook(lab):

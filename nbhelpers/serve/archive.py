@@ -2,81 +2,45 @@
 
 import gzip
 import tarfile
-import time
 import zlib
 from pathlib import Path, PurePosixPath
 
-import httpx
+from huggingface_hub.errors import HTTPError
+from huggingface_hub.file_download import http_get
+from huggingface_hub.utils import get_session
 from tqdm.utils import CallbackIOWrapper
 
-from nbhelpers._core.console import Progress, shorten
+from nbhelpers._core.console import Progress
 from nbhelpers._core.errors import CookbookError
 from nbhelpers.workspace import Artifact, Workspace, digest, require_disk
 
-ATTEMPTS_WITHOUT_PROGRESS = 3
 
-
-def fetch(workspace: Workspace, url: str, expected_bytes: float) -> Artifact:
+def fetch(workspace: Workspace, url: str) -> Artifact:
     """The unpacked content of a .tar.gz. The archive itself is deleted once that is whole."""
-    if not hasattr(tarfile, "data_filter"):
-        raise CookbookError("Unpacking an archive safely needs Python 3.11.4 or newer.")
-    path = workspace.root / "downloads" / f"{digest(url)[:12]}.tar.gz"
 
     def build(folder: Path) -> None:
-        path.parent.mkdir(exist_ok=True)
-        held = path.stat().st_size if path.exists() else 0
-        require_disk(folder, 2.2 * expected_bytes - held, "The archive and its content")
-        download(url, path)
-        unpack(path, folder)
-        path.unlink()
+        unpack(download(url, workspace.root / "downloads"), folder)
 
     return workspace.make("archives", url.rpartition("/")[2], {"url": url}, build)
 
 
-def download(url: str, path: Path) -> None:
-    """Add to `path` what it lacks. A later call goes on from where this one stopped."""
-    path.touch()
-    failures, most = 0, path.stat().st_size
-    with Progress(desc="Downloading", unit="B", unit_scale=True) as bar:
-        while True:
-            try:
-                return _download_rest(url, path, bar)
-            except httpx.TransportError as error:
-                failures = 0 if path.stat().st_size > most else failures + 1
-                most = max(most, path.stat().st_size)
-                if failures >= ATTEMPTS_WITHOUT_PROGRESS:
-                    raise CookbookError(
-                        f"The download keeps failing ({error}). Check the network and run again: "
-                        "it goes on from where it stopped."
-                    ) from error
-                time.sleep(failures)
-
-
-def _download_rest(url: str, path: Path, bar: Progress) -> None:
-    held, version_file = path.stat().st_size, path.with_suffix(".version")
-    headers = {"Accept-Encoding": "identity"}
-    if held:
-        headers["Range"] = f"bytes={held}-"
-        if version_file.exists() and (version := version_file.read_text()):
-            headers["If-Range"] = version  # a file that has changed comes whole
-    with httpx.stream("GET", url, headers=headers, follow_redirects=True, timeout=60) as reply:
-        if reply.status_code == 416 and held:
-            return  # nothing is left; unpacking checks what we hold
-        if reply.status_code not in (200, 206):
-            raise CookbookError(f"{url} answered HTTP {reply.status_code}. Check the address.")
-        start = 0
-        if reply.status_code == 206:
-            start = int(reply.headers["content-range"].split()[1].partition("-")[0])
-        remaining = int(reply.headers.get("content-length", 0))
-        require_disk(path.parent, start + remaining - held, "The archive")
-        bar.total, bar.n = (start + remaining) or None, start
-        with path.open("r+b") as file:
-            file.truncate(file.seek(start))
-            version_file.write_text(
-                reply.headers.get("etag") or reply.headers.get("last-modified", "")
-            )
-            for chunk in reply.iter_raw():
-                bar.update(file.write(chunk))
+def download(url: str, folder: Path) -> Path:
+    """A later call goes on from where this one stopped, unless the file has changed since."""
+    folder.mkdir(exist_ok=True)
+    plain = {"Accept-Encoding": "identity"}
+    try:
+        about = get_session().head(url, headers=plain, timeout=60).raise_for_status().headers
+        size = int(about.get("content-length", 0))
+        path = folder / digest([url, about.get("etag"), about.get("last-modified")])[:12]
+        with path.open("ab") as file:
+            require_disk(folder, 2.2 * size - file.tell(), "The archive and its content")
+            sizes = {"resume_size": file.tell(), "expected_size": size or None}
+            http_get(url, file, headers=plain, tqdm_class=Progress, **sizes)  # type: ignore[arg-type]
+    except (HTTPError, OSError) as error:
+        raise CookbookError(
+            f"The download failed ({error}). Run again: it goes on from where it stopped."
+        ) from error
+    return path
 
 
 def unpack(path: Path, folder: Path) -> None:
@@ -93,13 +57,8 @@ def unpack(path: Path, folder: Path) -> None:
                 archive.extractall(folder, filter=checked)
             while stream.read(2**20):  # gzip's checksum is at the very end
                 pass
-    except tarfile.FilterError as error:
-        path.unlink()
-        raise CookbookError(
-            f"The archive is unsafe, and was deleted: {shorten(str(error))}."
-        ) from error
     except (tarfile.TarError, EOFError, gzip.BadGzipFile, zlib.error) as error:
         path.unlink()
-        raise CookbookError(
-            "The archive is truncated or damaged, and was deleted. Run again."
-        ) from error
+        fault = "unsafe" if isinstance(error, tarfile.FilterError) else "truncated or damaged"
+        raise CookbookError(f"The archive is {fault}, and was deleted: {error}.") from error
+    path.unlink()

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from json import JSONDecodeError
 from statistics import median_low
 from typing import Any
 from urllib.parse import urlsplit
@@ -13,26 +14,18 @@ import openai
 
 from nbhelpers._core.console import Progress
 from nbhelpers._core.errors import CookbookError
-from nbhelpers.compare import benchmark, results
+from nbhelpers.compare import results
 from nbhelpers.run.check import check_answers
 from nbhelpers.run.generate import Deployment
 from nbhelpers.run.runlog import Metrics, with_rates
 from nbhelpers.serve.access import KEY_VARIABLE, api_key, is_loopback
-from nbhelpers.serve.cloud_ai import QPC
 from nbhelpers.target import HOST, Host
 from nbhelpers.workspace import Json
 
 # Each request opens differently, so that a server cannot reuse an earlier prefill.
 QUESTION = "{number}. Write a long story about a lighthouse keeper and a storm."
 NO_KEY = "no-key"  # given none, the client would send OPENAI_API_KEY to a stranger's server
-PLAIN_HEADERS = (
-    "host",
-    "accept",
-    "accept-encoding",
-    "content-length",
-    "content-type",
-    "user-agent",
-)
+HEADERS = {"host", "accept", "accept-encoding", "content-length", "content-type", "user-agent"}
 
 
 @dataclass(frozen=True)
@@ -40,6 +33,7 @@ class Reply:
     question: str
     text: str
     metrics: Metrics
+    usage: Any  # the server's own counts, if it gave them
 
 
 @dataclass
@@ -64,7 +58,7 @@ class Endpoint:
     def _only_our_key(self, request: Any) -> None:
         """The client adds headers from `OPENAI_*` variables, which are meant for OpenAI alone."""
         had_key = "authorization" in request.headers  # a redirect to another host drops it
-        for name in {*request.headers} - {*PLAIN_HEADERS}:
+        for name in {*request.headers} - HEADERS:
             del request.headers[name]
         if had_key:
             request.headers["authorization"] = f"Bearer {self.client.api_key}"
@@ -89,8 +83,8 @@ class Endpoint:
                 f"{self.base_url} refused the key. Put the right one in {self.key_variable}."
             ) from None
         except openai.APIConnectionError:
-            raise CookbookError(f"Nothing answers at {self.base_url}. Is it running?") from None
-        except openai.APIError as error:
+            raise CookbookError(f"Nothing answers at {self.base_url}. Has it stopped?") from None
+        except (openai.APIError, JSONDecodeError) as error:
             message = str(error).replace(self.client.api_key, "[key]")[:500]
             raise CookbookError(f"{self.base_url} answered: {message}") from None
 
@@ -98,7 +92,7 @@ class Endpoint:
         self, messages: Sequence[Any], max_tokens: int, on_text: Callable[[str], None] | None = None
     ) -> Reply:
         """One greedy answer. Times come from the stream, and counts from the server."""
-        text, usage, ended_itself = "", None, False
+        text, usage, reason = "", None, None
         arrivals: list[float] = []
         with self.explained():
             start = time.perf_counter()
@@ -112,12 +106,14 @@ class Endpoint:
             ):
                 usage = chunk.usage or usage
                 for choice in chunk.choices or []:
-                    ended_itself = ended_itself or choice.finish_reason == "stop"
+                    reason = choice.finish_reason or reason
                     if piece := choice.delta.content:
                         arrivals.append(time.perf_counter() - start)
                         text += piece
                         if on_text:
                             on_text(piece)
+        if reason in (None, "abort", "error"):
+            raise CookbookError(f"{self.base_url} broke off its answer. Its log may say why.")
         metrics: Metrics = {}
         if arrivals:
             metrics |= {"time_to_first_token_seconds": arrivals[0], "total_seconds": arrivals[-1]}
@@ -125,21 +121,9 @@ class Endpoint:
             metrics["decode_seconds"] = arrivals[-1] - arrivals[0]
         if usage:
             # The steps between the first text and the last. An end-of-text token has none.
-            generated = max(usage.completion_tokens - 1 - ended_itself, 0)
+            generated = max(usage.completion_tokens - 1 - (reason == "stop"), 0)
             metrics |= {"prompt_tokens": usage.prompt_tokens, "generated_tokens": generated}
-        return Reply(messages[-1]["content"], text, with_rates(metrics))
-
-
-def origin_of(api: Endpoint, deployment: Deployment | None, source: str, participant: str) -> Json:
-    """Where the endpoint's figures come from. `deployment` is what it serves, if that is ours."""
-    if deployment:
-        origin = benchmark.origin_of(deployment, participant)
-        return origin | {"runner": f"{origin['runner']}, served", "weight_bytes": None}
-    if source == "url":
-        where = {"recipe": "unknown", "backend": "API", "target": urlsplit(api.base_url).netloc}
-    else:
-        where = {"recipe": QPC["precision"], "backend": "vLLM", "target": source}
-    return {"participant": participant, "model": api.model, **where, "device": where["target"]}
+        return Reply(messages[-1]["content"], text, with_rates(metrics), usage)
 
 
 def _verdicts(replies: list[Reply], deployment: Deployment | None) -> list[str]:

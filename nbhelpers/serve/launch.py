@@ -12,10 +12,10 @@ import httpx
 from nbhelpers._core import process
 from nbhelpers._core.console import Progress, shorten, show_command
 from nbhelpers._core.errors import CookbookError
-from nbhelpers.run.generate import Deployment
 
 LOOPBACK = "127.0.0.1"
 STOP_GRACE_SECONDS = 30  # vLLM takes a while to release a card
+_STARTED = ExitStack()
 
 
 def free_port(wanted: int = 0) -> int:
@@ -27,20 +27,9 @@ def free_port(wanted: int = 0) -> int:
         raise CookbookError(f"Port {wanted} is taken. Set port to 0 for any free one.") from error
 
 
-def serve_command(
-    deployment: Deployment, port: int, run_id: str = "", queue: int = 16
-) -> process.Argv:
-    flags = {
-        "workspace": deployment.workspace.root,
-        "target": deployment.target.name,
-        "backend": deployment.program.backend,
-        "cpu-threads": deployment.cpu_threads,
-        "port": port,
-        "queue": queue,
-        "run-id": run_id,
-    }
-    words = [f"--{name}={value}" for name, value in flags.items() if value]
-    return process.python_module("nbhelpers", "serve", *words)
+def stop_servers() -> None:
+    """Stop every server that this process has started."""
+    _STARTED.close()
 
 
 class Server:
@@ -62,7 +51,7 @@ class Server:
             )
             self.process = stack.enter_context(started)
             self._wait_until_ready(timeout)
-            self._running = stack.pop_all()
+            self._running = _STARTED.enter_context(stack.pop_all())
 
     def stop(self) -> None:
         self._running.close()
