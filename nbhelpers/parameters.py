@@ -144,6 +144,7 @@ KINDS: dict[str, Kind] = {
     "cpu_threads": number(int, 0, 256),
     "timeout_seconds": number(float, 1, 86400),
     "etdump": existing_path,
+    "other_etdump": existing_path,
     "profile_tokens": number(int, 2, 256),
     # 06_quality
     "recipes": several(_word(_variant), may_be_empty=True),

@@ -155,7 +155,9 @@ def test_the_answer_check_tells_the_right_captures_from_the_wrong(made_once):
 
 @pytest.fixture(scope="module")
 def dump(tmp_path_factory):
-    return profile.given(Workspace(tmp_path_factory.mktemp("dump")), profile.SAMPLE)
+    return profile.given(
+        Workspace(tmp_path_factory.mktemp("dump")), CAPTURES / "etdump_4tok.etdump.xz"
+    )
 
 
 def test_the_vulkan_dump_gives_its_known_figures(dump):
@@ -163,12 +165,31 @@ def test_the_vulkan_dump_gives_its_known_figures(dump):
     assert events.groupby("step")["ms"].sum().tolist() == pytest.approx(
         [503.9, 499.5, 457.4, 437.3], abs=0.05
     )
-    shaders = events[events["where"] == profile.GPU].groupby("step")["ms"]
+    shaders = events[events["where"] == profile.events.GPU].groupby("step")["ms"]
     assert shaders.size().tolist() == [1182, 972, 972, 972]
     assert shaders.sum()[0] == pytest.approx(436.3, abs=0.05)
-    assert profile.shader_events(dump) == shaders.size().sum()
-    assert (events["ms"] >= 0).all() and "not a phone" in dump.label
-    assert "decode: et_vk.linear_dq8ca_q4gsw" in profile.advice(events)
+    assert dump.path.read_bytes().count(b'"kernel_name"') == shaders.size().sum()
+    assert (events["ms"] >= 0).all() and dump.label == "the dump etdump_4tok.etdump.xz"
+    assert profile.per_step(events, "operator").index[0] == "et_vk.linear_dq8ca_q4gsw"
+
+
+def test_the_gpus_dump_gives_a_steady_step_its_timeline_and_its_weights(tmp_path):
+    dump = profile.given(Workspace(tmp_path), profile.RECORDED["8da4w"])
+    events = profile.leaf_events(Inspector(etdump_path=str(dump.path)).event_blocks)
+    assert "H200 (not a phone)" in dump.label
+    assert events.groupby("step")["ms"].sum()[1] == pytest.approx(26.7, abs=0.05)
+    assert profile.per_step(events, "where")["decode"].sum() == pytest.approx(9.7, abs=0.05)
+    assert profile.per_step(events[events["step"] < 2], "where")["decode"].sum() > 26
+
+    call = events[events["step"] == 8]
+    ordered = call.dropna(subset="start_ms")
+    ends = ordered["start_ms"] + ordered["ms"]
+    assert (ordered["start_ms"] >= ends.shift(fill_value=0) - 1e-3).all()
+    assert ends.max() <= call["ms"].sum()
+    # The output layer: 4 bits for each weight, and a 32-bit scale for each 64 of them.
+    shaders = call.dropna(subset="shader")
+    assert len(shaders) == 942
+    assert shaders["weight_bytes"].iloc[-2] == 49152 * 576 * (1 / 2 + 4 / 64)
 
 
 def test_a_warm_up_in_a_vulkan_dump_is_left_out(dump):
@@ -185,6 +206,23 @@ def test_a_dump_that_is_cut_short_is_refused(dump, tmp_path, length):
     (tmp_path / "cut").write_bytes(dump.path.read_bytes()[:length])
     with (
         pytest.raises(CookbookError, match="not a whole ETDump"),
-        profile.opening(profile.Dump(tmp_path / "cut", {})),
+        profile.opening(profile.dump.Dump(tmp_path / "cut", {})),
     ):
         Inspector(etdump_path=str(tmp_path / "cut"))
+
+
+def test_a_dump_that_is_damaged_inside_is_refused(dump, tmp_path):
+    content = dump.path.read_bytes()
+    (tmp_path / "bad").write_bytes(content[:12] + b"\xff" * 4096 + content[4108:])
+    with (
+        pytest.raises(CookbookError, match="not a whole ETDump"),
+        profile.opening(profile.dump.Dump(tmp_path / "bad", {})),
+    ):
+        Inspector(etdump_path=str(tmp_path / "bad"))
+
+
+@pytest.mark.parametrize("error", [AttributeError, RuntimeError, OSError, KeyboardInterrupt])
+def test_a_failure_that_is_not_the_dumps_is_not_blamed_on_it(dump, error):
+    """An interrupt leaves the Inspector half imported, and the next import fails like this."""
+    with pytest.raises(error), profile.opening(dump):
+        raise error

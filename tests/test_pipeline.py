@@ -13,6 +13,7 @@ import psutil
 import pytest
 import tiny
 from support import (
+    CAPTURES,
     NBHELPERS,
     ROOT,
     TINY,
@@ -102,10 +103,19 @@ def test_plain_papermill_gets_the_same_checks_and_the_same_work(workspace, tmp_p
 
 
 def test_a_dump_of_your_own_needs_no_earlier_step(tmp_path):
-    nbhelpers("run", "--workspace", tmp_path, "--only", "profile", "-p", "etdump", profile.SAMPLE)
+    dumps = ["-p", "etdump", profile.RECORDED["8da4w"]]
+    dumps += ["-p", "other_etdump", CAPTURES / "etdump_4tok.etdump.xz"]
+    nbhelpers("run", "--workspace", tmp_path, "--only", "profile", *dumps)
     traced = summary_of(tmp_path)["profile"]
-    assert (traced["backend"], round(traced["prefill_ms"], 1)) == ("vulkan", 503.9)
-    assert "not a phone" in traced["target"]
+    assert (traced["backend"], round(traced["decode_ms_per_token"], 1)) == ("vulkan", 9.7)
+    assert "H200 (not a phone)" in traced["target"] and traced["prefill_ms"] > 20
+    shown = outputs_of(last_executed(tmp_path, "05_profile"))
+    assert all(words in shown for words in ("30 blocks", "the dump etdump_4tok", "group_size"))
+    for weights in (576 * (2 * 576 + 2 * 192), 3 * 576 * 1536):  # each role has its own layers
+        assert f">{30 * weights * (1 / 2 + 4 / 64) / 1e6:.2f}<" in shown
+    (timeline,) = tmp_path.glob("runs/*/timeline.json")
+    slices = [e for e in json.loads(timeline.read_text())["traceEvents"] if e["ph"] == "X"]
+    assert sum(e["cat"] == "GPU shaders" for e in slices) == traced["shader_dispatches"]
 
 
 def test_a_pte_of_your_own_needs_no_model_and_its_prompt_stays_text(finished, tiny_model, tmp_path):

@@ -43,7 +43,7 @@ def check_tools(platform: str, ndk: str = "") -> list[Check]:
         fix = f"Install {name} with your system's packages."
         checks.append(Check(name, "found" if which(name) else "missing", bool(which(name)), fix))
     headers = find_torch_headers()
-    found = f"{TORCH_HEADER} is {f'in {shorten(headers)}' if headers else 'missing'}"
+    found = f"{TORCH_HEADER} is {'present' if headers else 'missing'}"
     checks.append(Check("torch's headers", found, bool(headers), "Install torch again."))
     return [*checks, check_ndk(find_ndk(ndk))] if platform.startswith("android-") else checks
 

@@ -7,19 +7,22 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from json import JSONDecodeError
 from pathlib import Path
+from subprocess import CalledProcessError
 
 from nbhelpers._core.console import shorten, size_text
 from nbhelpers._core.errors import CookbookError
+from nbhelpers.backends import VULKAN
 from nbhelpers.run.generate import Deployment
 from nbhelpers.workspace import Json, Workspace, file_sha256, unique_name
 
-SAMPLE = Path(__file__).parents[1] / "data" / "vulkan_lavapipe.etdump.xz"
-SAMPLE_ORIGIN = {
+# Dumps from a real GPU, by quantization: a prefill of 256 tokens, then eight decode steps.
+RECORDED = {q: Path(__file__).parents[1] / f"data/h200_{q}.etdump.xz" for q in ("8da4w", "4w")}
+RECORDED_ON = {
     "model": "SmolLM2-135M-Instruct",
-    "recipe": "Arm's options",
-    "backend": "vulkan",
-    "target": "a recording on lavapipe, a software driver (not a phone)",
+    "backend": VULKAN.name,
+    "target": "a recording on an NVIDIA H200 (not a phone)",
 }
 MAX_DUMP_BYTES = 300_000_000  # the Inspector takes about 30 times a dump's size in memory
 FILE_NAME = "run.etdump"
@@ -34,7 +37,7 @@ class Dump:
     @property
     def label(self) -> str:
         names = ("model", "recipe", "backend", "target")
-        return " · ".join(filter(None, map(self.origin.get, names))) or self.path.name
+        return " · ".join(filter(None, map(self.origin.get, names)))
 
 
 def capture(deployment: Deployment, prompt: str, tokens: int) -> Dump:
@@ -56,13 +59,9 @@ def count_shaders(deployment: Deployment, prompt: str) -> int | None:
     if not deployment.runner.can_trace:
         return None
     dump = capture(deployment, prompt, 2)
-    count = shader_events(dump)
+    count = dump.path.read_bytes().count(b'"kernel_name"')
     shutil.rmtree(dump.path.parent)
     return count
-
-
-def shader_events(dump: Dump) -> int:
-    return dump.path.read_bytes().count(b'"kernel_name"')
 
 
 def given(workspace: Workspace, path: str | Path) -> Dump:
@@ -79,11 +78,13 @@ def given(workspace: Workspace, path: str | Path) -> Dump:
     if not path.is_file():
         raise CookbookError(f"There is no ETDump at {shorten(path)}. Check the path.")
     sha256 = file_sha256(path)
-    origin = SAMPLE_ORIGIN if sha256 == file_sha256(SAMPLE) else {"target": f"the dump {path.name}"}
+    recorded = {
+        file_sha256(p): {**RECORDED_ON, "recipe": f"calibrated {name}"}
+        for name, p in RECORDED.items()
+    }
+    origin = recorded.get(sha256, {"target": f"the dump {path.name}"})
     if path.suffix.lower() == ".xz":
-        return Dump(
-            workspace.make("profiles", "given", {"file": sha256}, unpack).folder / FILE_NAME, origin
-        )
+        path = workspace.make("profiles", "given", {"file": sha256}, unpack).folder / FILE_NAME
     return Dump(path, origin)
 
 
@@ -101,9 +102,8 @@ def opening(dump: Dump) -> Iterator[None]:
     try:
         with warnings.catch_warnings(action="ignore"):
             yield
-    except (CookbookError, ImportError, MemoryError):
-        raise
-    except Exception as error:
+    except (CalledProcessError, JSONDecodeError, UnicodeDecodeError) as error:
+        # The Inspector has flatc turn the dump into JSON. Other failures are not the file's.
         raise not_a_dump from error
     finally:
         logging.disable(logging.NOTSET)

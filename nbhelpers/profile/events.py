@@ -1,15 +1,14 @@
 """Turn the Inspector's nested events into time that adds up."""
 
 import json
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pandas as pd
 
 from nbhelpers._core.errors import CookbookError
-from nbhelpers.profile.dump import Dump
-from nbhelpers.workspace import Json, Workspace
 
 GPU, COPIES, DELEGATED, PORTABLE = "GPU shaders", "copies", "delegated", "not delegated"
 HOST_SIDE, REMAINDER = "CPU side of the delegate", "remainder"
@@ -18,16 +17,9 @@ WRAPPERS = (
     *("Method::execute", "DELEGATE_CALL", "OPERATOR_CALL"),
     *("ETVK_EXECUTE", "ETVK_COMPUTE_GRAPH_EXECUTE"),
 )
-ADVICE = {
-    r"linear|Fully Connected.*Q": "Quantized linear layers lead, as they should. To go faster, "
-    "try the other back end, a smaller model, or on a CPU other cpu_threads.",
-    r"sdpa|attention|Batch Matrix|Softmax": "Attention leads, and grows with the text so far. "
-    "Shorten the prompt.",
-    r"copy|clone|nchw|COPY": "Moving data leads. Look for operators that were not delegated, and "
-    "compare with the XNNPACK file in 07_compare.",
-    r"remainder|RESIZE": "Waiting and bookkeeping lead, so the model is too small to keep this "
-    "back end busy. Compare back ends and cpu_threads in 07_compare.",
-}
+Kind = tuple[str, str, str | None, int]  # where, operator, shader, the operator's weights in bytes
+COLUMNS = ["phase", "step", "call", "where", "operator", "shader", "weight_bytes", "start_ms", "ms"]
+WEIGHT_BYTES = {"Byte": 1, "Char": 1, "Half": 2, "Float": 4}  # decode never reads the Int sums
 
 
 def leaf_events(event_blocks: Sequence[Any], prefill_calls: int = 1) -> pd.DataFrame:
@@ -51,70 +43,62 @@ def leaf_events(event_blocks: Sequence[Any], prefill_calls: int = 1) -> pd.DataF
     if not all(is_prefill):
         start = max(i for i, yes in enumerate(is_prefill) if yes and not (i and is_prefill[i - 1]))
         calls, prefill_calls = calls[start:], max(prefill_calls, sum(is_prefill[start:]))
-    leaves = {n: [(e, _classify(e)) for e in event_blocks[n].events] for n in {c[1] for c in calls}}
+    kinds = {n: [_classify(e) for e in event_blocks[n].events] for n in {c[1] for c in calls}}
     rows = []
-    for position, (_, number, index) in enumerate(calls):
-        step = max(0, position - prefill_calls + 1)
-        phase = "decode" if step else "prefill"
-        timed = [
-            (event, kind, event.perf_data.raw[index])
-            for event, kind in leaves[number]
-            if event.perf_data
-        ]
-        inside = [(phase, step, *kind, ms) for _, kind, ms in timed if kind]
-        wall = next(ms for event, _, ms in timed if event.name == "Method::execute")
-        rest = wall - sum(row[-1] for row in inside)
-        rows += [*inside, (phase, step, REMAINDER, REMAINDER, None, rest)]
-    return pd.DataFrame(rows, columns=["phase", "step", "where", "operator", "shader", "ms"])
+    for call, (began, number, index) in enumerate(calls):
+        step = max(0, call - prefill_calls + 1)
+        timed = _timed(event_blocks[number].events, kinds[number], index, began)
+        rows += [("decode" if step else "prefill", step, call, *row) for row in timed]
+    return pd.DataFrame(rows, columns=COLUMNS)
 
 
-def _classify(event: Any) -> tuple[str, str, str | None] | None:
-    """Where an event ran, its operator and its shader; None for a wrapper."""
+def _timed(events: list[Any], kinds: list[Kind | None], index: int, began: int) -> Iterator[tuple]:
+    """One call's leaves, each with its start and its duration."""
+    rest, submitted, gpu_began = 0.0, began, None
+    for event, kind in zip(events, kinds, strict=True):
+        if not event.perf_data:
+            continue
+        start, ms = event.start_time[index], event.perf_data.raw[index]
+        if event.name == "Method::execute":
+            rest += ms
+        elif event.name == "ETVK_COMPUTE_GRAPH_EXECUTE":
+            submitted, gpu_began = start, None
+        elif kind:
+            if kind[0] == GPU:  # its clock is its own, so let it begin when the work is submitted
+                gpu_began = start if gpu_began is None else gpu_began
+                start += submitted - gpu_began
+            rest -= ms
+            yield *kind, (start - began) / 1e6, ms
+    yield REMAINDER, REMAINDER, None, 0, None, rest
+
+
+def _classify(event: Any) -> Kind | None:
     name: str = event.name
     if name in WRAPPERS:
         return None
     if name.startswith("{"):
         shader = json.loads(name)
-        operator = shader.get("operator", {}).get("name", "input and output conversion")
-        return GPU, operator.removesuffix(".default"), shader["kernel_name"]
+        operator = shader.get("operator", {"name": "input and output conversion"})
+        weights = sum(
+            math.prod(each["sizes"]) * WEIGHT_BYTES.get(each["dtype"], 0)
+            for each in operator.get("args", [])
+            if each["type"] == "TENSORREF"
+        )
+        return GPU, operator["name"].removesuffix(".default"), shader["kernel_name"], weights
     if name.startswith("ETVK_"):
-        return COPIES if "COPY" in name else HOST_SIDE, name, None
+        return COPIES if "COPY" in name else HOST_SIDE, name, None, 0
     if event.is_delegated_op:
-        return DELEGATED, re.sub(r" #\d+$", "", name), None
-    return PORTABLE, name.removeprefix("native_call_").partition(".")[0], None
+        return DELEGATED, re.sub(r" #\d+$", "", name), None, 0
+    return PORTABLE, name.removeprefix("native_call_").partition(".")[0], None, 0
 
 
 def per_step(events: pd.DataFrame, by: str | list[str]) -> pd.DataFrame:
-    """Milliseconds for the whole prefill and for an average decode step, grouped by columns."""
-    steps = events.groupby("phase")["step"].nunique()
-    table = events.pivot_table("ms", by, "phase", aggfunc="sum", fill_value=0.0) / steps
+    """Milliseconds for the whole prefill and for a steady decode step, grouped by columns.
+
+    The first decode step is cold, and is left out unless it is the only one.
+    """
+    steady = events[events["step"] != 1] if events["step"].max() > 1 else events
+    steps = steady.groupby("phase")["step"].nunique()
+    table = steady.pivot_table("ms", by, "phase", aggfunc="sum", fill_value=0.0) / steps
     table = table[[phase for phase in ("prefill", "decode") if phase in table]]
     return table.sort_values(table.columns[-1], ascending=False)
-
-
-def summary(dump: Dump, events: pd.DataFrame, workspace: Workspace) -> Json:
-    totals, shaders = per_step(events, "where").sum(), events[events["where"] == GPU]
-    is_xnnpack = (events["where"] == DELEGATED).any()
-    inside = dump.path.is_relative_to(workspace.root)
-    return {
-        "model": None,
-        "recipe": None,
-        **dump.origin,
-        "backend": "vulkan" if len(shaders) else "xnnpack" if is_xnnpack else "portable",
-        "prefill_ms": float(totals["prefill"]),
-        "decode_ms_per_token": float(totals["decode"]) if "decode" in totals else None,
-        "shader_dispatches": len(shaders),
-        "path": workspace.relative(dump.path) if inside else None,
-    }
-
-
-def advice(events: pd.DataFrame) -> str:
-    """What the largest item of each phase suggests trying next."""
-    table, lines = per_step(events, "operator"), []
-    for phase in table:
-        top = table[phase].idxmax()
-        hints = (hint for pattern, hint in ADVICE.items() if re.search(pattern, top))
-        share = table[phase].max() / table[phase].sum()
-        hint = next(hints, "That is unusual: trace more tokens, and see whether it stays on top.")
-        lines.append(f"{phase}: {top} takes {share:.0%}. {hint}")
-    return "\n".join(lines)
