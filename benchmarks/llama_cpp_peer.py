@@ -8,6 +8,8 @@ import re
 import shutil
 import sys
 
+import gguf
+
 from nbhelpers._core import process
 
 
@@ -15,6 +17,30 @@ def run(*argv):
     result = process.run(argv, show=False)
     assert result.exit_code == 0, result.stderr.decode(errors="replace")[-2000:]
     return result
+
+
+def write_gguf(shape, weights, path):
+    """16-bit floats with no tokenizer: all that `llama-quantize` and `llama-bench` need."""
+    writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
+    writer.add_tokenizer_model("none")
+    writer.add_vocab_size(shape.vocab_size)
+    writer.add_context_length(8192)
+    writer.add_embedding_length(shape.dim)
+    writer.add_block_count(shape.n_layers)
+    writer.add_feed_forward_length(shape.hidden_dim)
+    writer.add_head_count(shape.n_heads)
+    writer.add_head_count_kv(shape.n_kv_heads)
+    writer.add_layer_norm_rms_eps(shape.norm_eps)
+    writer.add_rope_freq_base(shape.rope_theta)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, shape.n_layers)
+    for name, size in shape.tensor_shapes.items():
+        if name != "output.weight" or not shape.tied:
+            tensor = weights[name].half() if len(size) == 2 else weights[name].float()
+            writer.add_tensor(names.get_name(name, try_suffixes=[".weight"]), tensor.numpy())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def fetch(folder):

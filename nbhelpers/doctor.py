@@ -14,7 +14,6 @@ from nbhelpers._core.console import size_text
 from nbhelpers._core.errors import CookbookError
 from nbhelpers.build import source, tools
 from nbhelpers.build.options import USUAL_PHONE
-from nbhelpers.export import recipes
 from nbhelpers.model import Shape
 from nbhelpers.target import HOST, adb, connect
 
@@ -56,7 +55,7 @@ def _room(folder: Path, shape: Shape | None) -> list[Check]:
     weights = shape.linear_weights + shape.embedding_weights if shape else 0
     # The download, its converted copy, the quantized weights and two programs.
     disk_needed = 1e8 + 7 * weights
-    memory_needed = recipes.estimate_calibration_bytes(shape) if shape else 2e9
+    memory_needed = shape.calibration_bytes if shape else 2e9
 
     def row(name: str, has: float, needs: float, fix: str) -> Check:
         # Not needed outright: a workspace that was handed over has these steps done.

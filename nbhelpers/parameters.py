@@ -125,7 +125,7 @@ KINDS: dict[str, Kind] = {
     "quantization": one_of(*_quantizations),
     "fp16": flag,
     "group_size": number(int, 0, 4096),
-    "context_length": number(int, 8, MAX_TOKENS),
+    "context_length": number(int, 0, MAX_TOKENS),
     "prefill_chunk": number(int, 0, MAX_TOKENS),
     "calibration_text": existing_path,
     "pte": existing_path,

@@ -14,6 +14,7 @@ from IPython.display import display
 from nbhelpers import model, profile
 from nbhelpers._core.console import size_text
 from nbhelpers._core.errors import CookbookError
+from nbhelpers.backends import BACKENDS
 from nbhelpers.export import recipes
 from nbhelpers.model import Shape
 from nbhelpers.model.shape import KNOWN_SHAPES
@@ -31,7 +32,8 @@ def estimates(shape: Shape, plans: list[recipes.Options]) -> pd.DataFrame:
             "least memory to run": size_text(recipes.estimate_run_bytes(shape, options, backend)),
         }
         for options in plans
-        for backend in options.mode.backends
+        for backend, record in BACKENDS.items()
+        if options.quantization in record.quantizations
     }
     return pd.DataFrame(rows).T
 
@@ -56,13 +58,15 @@ def choose_recipe(step: Step, shape: Shape) -> None:
 
     def controls() -> list[Any]:
         groups = sorted({*recipes.group_sizes(shape), step.variables["group_size"]} - {0})
-        contexts = sorted({512, 1024, 2048, 4096, 8192, step.variables["context_length"]})
+        contexts = sorted({512, 1024, 2048, 4096, 8192, step.variables["context_length"]} - {0})
         boxes = {
             "recipe": ui.Dropdown(options=list(recipes.RECIPES), **WIDE),
             "group_size": ui.Dropdown(
                 options=[("the recipe's", 0), *((str(g), g) for g in groups)], **WIDE
             ),
-            "context_length": ui.Dropdown(options=contexts, **WIDE),
+            "context_length": ui.Dropdown(
+                options=[("the usual", 0), *((str(c), c) for c in contexts)], **WIDE
+            ),
         }
         return _live(step, boxes, describe)
 
@@ -89,7 +93,6 @@ def choose_target(step: Step) -> None:
 
 def prompt_box(step: Step, deployment: Deployment) -> None:
     def answer(question: str, write: Callable[[str], None]) -> None:
-        step.variables["prompt"] = question
         flags = {name: step.variables[name] for name in ("max_new_tokens", "temperature")}
         run = deployment.generate(
             deployment.program.tokenizer.chat_prompt(question), on_text=write, **flags

@@ -26,10 +26,12 @@ def keep_outputs(executed: Path) -> None:
 
 
 def main() -> None:
-    main_job = pipeline.run(WORKSPACE, {})
+    main_job = pipeline.run(WORKSPACE, {}, lessons=True)
     if sweep.sweep("benchmarks/grid.yaml", WORKSPACE):
         sys.exit("The sweep failed.")
-    the_rest = pipeline.run(WORKSPACE, {}, [step for step in STEPS if step not in MAIN_JOB])
+    the_rest = pipeline.run(
+        WORKSPACE, {}, [step for step in STEPS if step not in MAIN_JOB], lessons=True
+    )
     papermill.execute_notebook(
         pipeline.NOTEBOOKS / "solutions.ipynb",
         the_rest / "solutions.ipynb",

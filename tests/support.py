@@ -19,7 +19,7 @@ NBHELPERS = [sys.executable, "-m", "nbhelpers"]
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ISOLATED = "NBHELPERS_TESTS_ISOLATED"
 # Two threads that spin on a busy core take a hundred times as long as one.
-TINY = ["-p", "context_length", "256", "-p", "cpu_threads", "1"]
+TINY = ["-p", "context_length", "256", "-p", "prefill_chunk", "64", "-p", "cpu_threads", "1"]
 
 
 def need(found, what):

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import tiny
 import torch
@@ -5,13 +7,15 @@ from support import ROOT
 
 from nbhelpers import export, quality
 from nbhelpers._core.errors import CookbookError
-from nbhelpers.model import reference
+from nbhelpers.model import Shape
+from nbhelpers.model.transformer import Transformer
 from nbhelpers.notes import Notes
-from nbhelpers.quality.divergence import divergence
-from nbhelpers.quantize import gptq, rotate
+from nbhelpers.quantize import fidelity, gptq, rotate
 from nbhelpers.quantize import text as sample
 from nbhelpers.quantize.calibration import calibrate
-from nbhelpers.quantize.integers import Quantized, round_to_nearest
+from nbhelpers.quantize.fidelity import divergence
+from nbhelpers.quantize.integers import TO_EMBEDDING, Rounded
+from nbhelpers.quantize.nearest import round_each, round_to_nearest
 from nbhelpers.workspace import Workspace
 
 
@@ -26,7 +30,8 @@ def weights(model):
 
 
 def logits(shape, weights, tokens):
-    return reference.final_hidden(shape, weights, tokens) @ weights["output.weight"].float().T
+    model = Rounded(shape, weights)
+    return model.logits(model.hidden(tokens))
 
 
 def test_gptq_halves_the_error_of_rounding_on_correlated_inputs():
@@ -52,16 +57,40 @@ def test_rows_of_zeros_get_positive_scales():
     assert (rounded.scales > 0).all() and not rounded.integers.any()
 
 
-def test_rotation_changes_nothing_that_a_block_computes(model, weights):
-    block, rotation = reference.block_weights(weights, 0), rotate.random_rotation(tiny.WIDTH, 0)
-    hidden, turned = (
-        torch.randn(2, 9, tiny.WIDTH),
-        rotate.rotate_block(model.shape, block, rotation, 1),
-    )
-    expected = reference.run_block(model.shape, block, hidden) @ rotation
+def test_rotation_changes_nothing_that_a_block_computes():
+    torch.manual_seed(0)
+    shape = Shape(64, 1, 4, 2, 16, 128, 32, 1e-5, 1e4, qkv_bias=True, qk_norm=True)
+    weights = {
+        n: torch.randn(s) / s[-1] ** (len(s) / 2 - 0.5) for n, s in shape.tensor_shapes.items()
+    }
+    rotation, tokens = rotate.random_rotation(64, 0), torch.arange(18).view(2, 9)
+    turned = rotate.rotate_block(shape, weights, 0, rotation)
+    turned["tok_embeddings.weight"] = weights["tok_embeddings.weight"] @ rotation
+    expected = Transformer(shape, weights).hidden(tokens) @ rotation
     torch.testing.assert_close(
-        reference.run_block(model.shape, turned, hidden @ rotation), expected, atol=1e-4, rtol=0
+        Transformer(shape, turned).hidden(tokens), expected, atol=1e-4, rtol=0
     )
+
+
+def test_the_second_link_holds_for_rounding_and_breaks_for_a_damaged_layer(model, weights):
+    exact, stored = Transformer(model.shape, weights), round_each(weights, 4, 64, 32)
+    probe = model.tokenizer.encode(fidelity.PROBE)
+    assert fidelity.require_close(exact, Rounded(model.shape, stored), probe) > 0
+    for damage in (lambda scales: -scales, lambda scales: scales * torch.nan):
+        broken = Rounded(model.shape, stored | {"output.scales": damage(stored["output.scales"])})
+        with pytest.raises(CookbookError, match="from the float model to its integers broke"):
+            fidelity.require_close(exact, broken, probe)
+
+
+def test_one_table_is_kept_only_where_the_output_layer_holds_the_embedding(model, weights):
+    shape, rows = replace(model.shape, tied=True), torch.arange(384).view(6, 64)
+    rows = torch.cat([sample.sample_rows(shape, weights, model.tokenizer, 16, 64), rows])
+    stored = calibrate(shape, weights, rows, 32, 32)
+    own, shared = (Rounded(shape, stored, one_table=one).embed(rows) for one in (False, True))
+    assert 0 < (shared - own).norm() < 0.25 * own.norm()
+    # A last norm that silences half of the channels leaves nothing to restore them from.
+    half = weights | {"norm.weight": weights["norm.weight"] * (torch.arange(tiny.WIDTH) % 2)}
+    assert f"{TO_EMBEDDING}.weight" not in calibrate(shape, half, rows, 32, 32)
 
 
 def test_the_sampled_text_is_repeatable_and_is_what_the_model_would_say(model, weights):
@@ -73,13 +102,7 @@ def test_the_sampled_text_is_repeatable_and_is_what_the_model_would_say(model, w
 
 def test_calibration_beats_rounding_on_text_that_it_has_not_seen(model, weights):
     shape, rows = model.shape, sample.sample_rows(model.shape, weights, model.tokenizer, 40, 128)
-    stored = calibrate(shape, weights, rows[:32], 64, 32)
-    calibrated = {
-        n: Quantized.load(stored, n.removesuffix(".weight")).dequantize()
-        if w.dim() == 2
-        else stored[n]
-        for n, w in weights.items()
-    }
+    calibrated = calibrate(shape, weights, rows[:32], 64, 32)
     nearest = {
         n: round_to_nearest(w, 64).dequantize() if w.dim() == 2 else w for n, w in weights.items()
     }

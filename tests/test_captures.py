@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 
+import nbformat
 import pytest
 from executorch.devtools import Inspector
 from hypothesis import given
@@ -14,7 +15,8 @@ from support import CAPTURES, REAL_MODEL, need
 from nbhelpers import cli, export, profile
 from nbhelpers._core.errors import CookbookError
 from nbhelpers.model import prepare, source
-from nbhelpers.run import check, published, runlog
+from nbhelpers.notes import notebook_path
+from nbhelpers.run import check, runlog
 from nbhelpers.workspace import Workspace
 
 FAILURES = {
@@ -114,7 +116,9 @@ def test_the_published_table_comes_out_of_a_log_in_the_runners_format():
         "generation: 2404.800781 MiB (0 if unsupported)\n"
         f"PyTorchObserver {json.dumps(times | counts)}"
     )
-    assert runlog.read(log).metrics == pytest.approx(published.METRICS, abs=1e-3)
+    cells, published = nbformat.read(notebook_path("deploy"), 4).cells, {}
+    exec(next(cell.source for cell in cells if cell.source.startswith("quoted =")), published)
+    assert runlog.read(log).metrics == pytest.approx(published["quoted"], abs=1e-3)
 
 
 def test_an_unknown_error_is_quoted_and_not_explained():
@@ -134,9 +138,7 @@ def test_the_answer_check_tells_the_right_captures_from_the_wrong(made_once):
     space = Workspace(made_once("real-model", os.makedirs))
     model = prepare(space, str(checkpoint.folder))
     options = export.plan(model.shape, "tutorial")
-    (control,) = export.lower(
-        space, model, export.quantize(space, model, options), options, ["xnnpack"]
-    )
+    control = check.Control(model, export.quantize(space, model, options), options, "vulkan")
     answers = []
     for case, (prompt_end, _) in ANSWERS.items():
         prompt, end, text = (
@@ -144,7 +146,7 @@ def test_the_answer_check_tells_the_right_captures_from_the_wrong(made_once):
         )
         text = text if case == "ignore_eos" else re.sub(r"(<\|im_end\|>)\n$", r"\1", text)
         answers.append((prompt + end, text.encode()))
-    verdicts = dict(zip(ANSWERS, check.check_answers(space, control, answers, 1), strict=True))
+    verdicts = dict(zip(ANSWERS, control.check(space, answers, 1, ignore_eos=True), strict=True))
     print(*verdicts.items(), sep="\n")
     assert {case: v.check == "passed" for case, v in verdicts.items()} == {
         case: right for case, (_, right) in ANSWERS.items()

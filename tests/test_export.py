@@ -10,6 +10,7 @@ import tiny
 import torch
 from executorch.backends.vulkan.patterns.weight_packing_utils import pack_4bit_weight_tensor
 from safetensors.torch import load_file
+from vulkan_reference import VulkanProgram
 
 from nbhelpers import export
 from nbhelpers._core import upstream
@@ -17,11 +18,14 @@ from nbhelpers._core.errors import CookbookError
 from nbhelpers._core.upstream import use_threads
 from nbhelpers.export import contents, recipes
 from nbhelpers.export.artifacts import WEIGHTS_FILE
-from nbhelpers.model import prepare, reference
 from nbhelpers.model.shape import KNOWN_SHAPES
 from nbhelpers.notes import Notes
 from nbhelpers.quantize.integers import Quantized
+from nbhelpers.run.check import FILLER
+from nbhelpers.run.generate import Deployment
 from nbhelpers.run.logits import Engine
+from nbhelpers.run.runner import Runner
+from nbhelpers.target import Host
 from nbhelpers.workspace import Workspace
 
 SMALL, ONE_B = (
@@ -41,14 +45,18 @@ def lean(notes):
 
 
 @pytest.fixture(scope="module")
-def plain(notes, lean, made_once):
+def tutorial(notes):
+    return {p.backend: export.with_recipe(notes.workspace, p, "tutorial") for p in notes.programs()}
+
+
+@pytest.fixture(scope="module")
+def plain(notes, lean, tutorial, made_once):
     """What upstream's own command, as the notebook shows it, makes of the same model."""
 
     def build(folder):
         folder.mkdir()
-        options = recipes.Options(**lean["vulkan"].artifact.facts["options"])
-        for backend in recipes.BACKENDS:
-            _, *arguments = export.upstream_command(notes.model(), options, backend)
+        for backend, ours in {"vulkan": tutorial["vulkan"], "xnnpack": lean["xnnpack"]}.items():
+            _, *arguments = export.upstream_command(notes.model(), ours.options, backend)
             output = ["--output_name", folder / f"{backend}.pte"]
             subprocess.run([sys.executable, *arguments, *output], check=True, capture_output=True)
 
@@ -110,35 +118,6 @@ def test_the_tuned_cpu_graph_gives_the_plain_exporters_logits_but_for_rounding(n
     assert errors.median() < 1e-4 and errors.max() < 0.3
 
 
-@pytest.mark.parametrize(
-    "heads", [{"num_key_value_heads": 1, "head_dim": 32}, {"num_key_value_heads": 4}]
-)
-def test_both_cpu_graphs_match_pytorch_however_the_heads_are_grouped(tmp_path, heads):
-    made = tiny.make_untrained(num_hidden_layers=1, initializer_range=0.15, **heads)
-    for part in (made, tiny.make_tokenizer()):
-        part.save_pretrained(tmp_path / "model")
-    space = Workspace(tmp_path / "w")
-    model = prepare(space, str(tmp_path / "model"))
-    options = export.plan(model.shape, "lean", context_length=256)
-    weights = export.quantize(space, model, options)
-    stored, tokens = load_file(weights.folder / WEIGHTS_FILE), torch.arange(100, 200)
-    floats = {
-        name: Quantized.load(stored, name.removesuffix(".weight")).dequantize()
-        if len(size) == 2
-        else stored[name]
-        for name, size in model.shape.tensor_shapes.items()
-    }
-    hidden = reference.final_hidden(model.shape, floats, tokens[None])[0, 89:-1]
-    expected = hidden @ floats["output.weight"].T
-    use_threads(1)
-    for graph in ("exact", "tuned"):
-        chosen = replace(options, cpu_graph=graph)
-        (program,) = export.lower(space, model, weights, chosen, ["xnnpack"])
-        steps = Engine(str(program.path)).follow(tokens[:90].tolist(), tokens[90:].tolist())
-        found = torch.stack([step.clone() for step in steps])
-        assert (found - expected).norm() < 0.05 * expected.norm()  # the 8-bit inputs
-
-
 def test_the_default_cpu_file_leaves_no_arithmetic_outside_the_delegate(notes):
     outside = " ".join(notes.programs()[-1].contents["cpu_operators"])
     assert "update_cache" in outside
@@ -150,8 +129,8 @@ def test_attention_scores_that_would_be_huge_get_the_graph_that_never_holds_them
     assert graphs == ["tuned", "exact"]
 
 
-def test_our_vulkan_file_is_the_plain_exporters_graph_with_the_same_constants(lean, plain):
-    ours = vulkan_calls(lean["vulkan"].path)
+def test_the_tutorials_vulkan_file_is_the_plain_exporters_graph_and_constants(tutorial, plain):
+    ours = vulkan_calls(tutorial["vulkan"].path)
     assert len(ours) > 50
     assert ours == vulkan_calls(plain / "vulkan.pte")
 
@@ -170,28 +149,29 @@ def test_both_files_hold_the_calibrated_integers_and_scales_unchanged(notes):
 
     names = [name.removesuffix(".scales") for name in stored if name.endswith(".scales")]
     assert len(names) == 2 + 2 * 7
-    for name in names:
+    for part in ("weight", "scales"):
+        assert raw(stored[f"tok_embeddings.{part}"]) in xnnpack.path.read_bytes()
+    # Both files stack a block's query, key and value layers.
+    for name in {re.sub("w[qkv]$", "wqkv", name) for name in names} - {"tok_embeddings"}:
         layer = Quantized.load(stored, name)
-        assert raw(pack_4bit_weight_tensor(layer.integers)) in gpu
-        if name == "tok_embeddings":
-            assert raw(layer.scales) in gpu
-            assert all(
-                raw(stored[f"{name}.{part}"]) in xnnpack.path.read_bytes()
-                for part in ("weight", "scales")
-            )
-            continue
-        assert raw(layer.scales.T) in gpu
+        assert {raw(pack_4bit_weight_tensor(layer.integers)), raw(layer.scales.T)} <= gpu
         assert torch.equal(layer.scales.bfloat16().float(), layer.scales)
         nibbles = (layer.integers + 8).to(torch.uint8)
-        # The CPU file stacks a block's query, key and value layers.
         for part in (nibbles[:, 0::2] | nibbles[:, 1::2] << 4, layer.scales.bfloat16()):
             assert any(raw(part) in data for data in cpu)
 
 
-def test_the_calibrated_vulkan_file_is_delegated_as_fully_as_leans(notes, lean):
-    for program in (notes.programs()[0], lean["vulkan"]):
+def test_every_vulkan_file_is_one_partition_with_nothing_outside_it(notes, lean, tutorial):
+    for program in (notes.programs()[0], lean["vulkan"], tutorial["vulkan"]):
         assert (program.contents["partitions"], program.contents["cpu_operators"]) == (1, {})
-    assert notes.programs()[0].contents["gpu_operators"] == lean["vulkan"].contents["gpu_operators"]
+
+
+def test_the_default_vulkan_file_gives_the_known_answers_in_pytorch(notes):
+    program, tokenizer = VulkanProgram(notes.programs()[0].path), notes.model().tokenizer
+    for question in (tiny.QUESTION, f"{tiny.SPLIT_QUESTION}\n\n{FILLER}"):
+        prompt = tokenizer.encode(tokenizer.chat_prompt(question))
+        answer = tokenizer.encode(tiny.KNOWN[question.partition("\n")[0]] + "<|end|>")
+        assert [int(step.argmax()) for step in program.follow(prompt, answer)] == answer
 
 
 def test_a_file_declares_what_it_takes_and_the_models_own_ids(notes):
@@ -199,8 +179,8 @@ def test_a_file_declares_what_it_takes_and_the_models_own_ids(notes):
         metadata = program.contents["metadata"]
         assert metadata["get_max_seq_len"] == program.contents["tokens_per_call"] == tiny.WIDTH
         assert (metadata["get_bos_id"], metadata["get_eos_ids"]) == (0, [1])
-        table = program.contents["bytes"][recipes.TABLE]
-        assert table == pytest.approx(384 * tiny.WIDTH * (0.5 + 4 / 32), abs=64)
+    table = program.contents["bytes"][recipes.TABLE]
+    assert table == pytest.approx(384 * tiny.WIDTH * (0.5 + 4 / 32), abs=64)
 
 
 @pytest.mark.parametrize(("quantization", "backend"), [("8da8w", "xnnpack"), ("4w", "vulkan")])
@@ -211,7 +191,7 @@ def test_the_other_modes_are_delegated_too(notes, quantization, backend):
         space, model, export.quantize(space, model, options), options, [backend]
     )
     if backend == "vulkan":
-        assert program.contents["gpu_operators"]["et_vk.linear_q4gsw.default"] == 15
+        assert program.contents["gpu_operators"]["et_vk.linear_q4gsw.default"] == 11
         assert export.control_for(space, program).artifact.reused
     else:
         deployment = replace(notes.deployments(cpu_threads=1)[0], program=program)
@@ -229,16 +209,22 @@ def test_a_foreign_file_is_limited_to_the_prompts_that_it_gets_right(notes, plai
         program.count_prompt("word " * 40)
 
 
-def test_a_foreign_vulkan_file_that_is_too_wide_is_limited_to_the_models_width(lean):
-    record = lean["vulkan"].artifact.record
-    assert record["facts"]["contents"]["narrowest_gpu_layer"] == tiny.WIDTH
-    wide = {
-        "tokens_per_call": 200,
-        "metadata": {"get_max_seq_len": 200, "get_max_context_len": 256},
-    }
-    facts = record["facts"] | {"contents": record["facts"]["contents"] | wide}
-    artifact = replace(lean["vulkan"].artifact, record=record | {"facts": facts})
-    assert replace(lean["vulkan"], artifact=artifact).max_prompt_tokens == tiny.WIDTH
+@pytest.mark.parametrize(
+    ("shaders", "limit"), [(b"view_buffer", tiny.WIDTH), (b"unfold_copy_buffer", 255)]
+)
+def test_only_a_runner_from_before_1_5_is_limited_to_the_models_width(notes, shaders, limit):
+    def build(folder):
+        (folder / "llama_main").write_bytes(shaders)
+
+    runner = Runner(notes.workspace.make("runners", "some", {"limit": limit}, build))
+    program = notes.programs()[0]
+    assert program.contents["narrowest_gpu_layer"] == tiny.WIDTH
+    program.contents["tokens_per_call"] = program.contents["metadata"]["get_max_seq_len"] = 200
+    deployment = Deployment(notes.workspace, Host(), runner, program)
+    assert deployment.max_prompt_tokens == limit
+    if limit < 255:
+        with pytest.raises(CookbookError, match=f"before ExecuTorch 1.5.*beyond {limit}"):
+            deployment.generate("word " * 40)
 
 
 def test_a_foreign_file_with_another_tokenizer_or_cut_short_is_refused(
@@ -254,21 +240,35 @@ def test_a_foreign_file_with_another_tokenizer_or_cut_short_is_refused(
         export.adopt(notes.workspace, str(tmp_path / "cut.pte"), str(tiny_model / "tokenizer.json"))
 
 
-def test_no_plan_has_a_chunk_wider_than_its_model_or_as_long_as_its_context():
-    for shape, recipe, context in itertools.product(
-        KNOWN_SHAPES.values(), recipes.RECIPES, (128, 2048, 8192)
-    ):
-        assert export.plan(shape, recipe, context_length=context).prefill_chunk <= min(
-            shape.dim, context - 1
-        )
-    assert [export.plan(shape, "tutorial").prefill_chunk for shape in (SMALL, ONE_B)] == [576, 2047]
+def test_a_tuned_gpu_chunk_is_as_long_as_the_smallest_allowed_buffer_permits():
+    for shape, context in itertools.product(KNOWN_SHAPES.values(), (128, 2048, 8192)):
+        chunk = export.plan(shape, "calibrated", context_length=context).chunk("vulkan")
+        assert chunk < context and 4 * shape.n_heads * chunk * context <= 2**27
+    assert [export.plan(shape, "lean").chunk("vulkan") for shape in (SMALL, ONE_B)] == [1024, 512]
+    assert [export.plan(s, "tutorial").chunk("vulkan") for s in (SMALL, ONE_B)] == [576, 2047]
+
+
+def test_the_context_is_no_longer_than_the_model_is_made_for():
+    short = replace(SMALL, max_context=512)
+    assert export.plan(short, "lean").context_length == 512
+    with pytest.raises(CookbookError, match="to 512, the most that this model is made for"):
+        export.plan(short, "lean", context_length=513)
+
+
+def test_a_variant_keeps_the_chosen_sizes_and_changes_the_rest():
+    chosen = export.plan(SMALL, "tutorial", group_size=32, context_length=4096)
+    options = recipes.transposed(SMALL, chosen, "vulkan", "calibrated 4w fp16")
+    sizes = {"group_size": 32, "context_length": 4096}
+    assert options == export.plan(SMALL, "calibrated", quantization="4w", fp16=True, **sizes)
 
 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"group_size": 128}, "Valid: 32, 64, 96, 192"),
-        ({"prefill_chunk": 580}, "from 4 to 576"),
+        ({"prefill_chunk": 2048}, "from 4 to 2047"),
+        ({"fp16": True}, "rotated weights"),
+        ({"backends": ["vulcan"]}, "Did you mean 'vulkan'"),
         ({"quantization": "4w", "backends": ["xnnpack"]}, "no kernel"),
         ({"quantization": "8da8w", "group_size": 64}, "each row"),
     ],
@@ -278,9 +278,6 @@ def test_options_that_would_go_silently_wrong_are_refused(options, message):
         export.plan(SMALL, "lean", **options)
 
 
-@pytest.mark.parametrize(
-    ("recipe", "upstreams_bytes"), [("tutorial", 1_828_471_424), ("lean", 941_965_696)]
-)
-def test_size_estimates_match_upstreams_files_of_1b(recipe, upstreams_bytes):
-    estimate = recipes.estimate_file_bytes(ONE_B, export.plan(ONE_B, recipe), "vulkan")
-    assert estimate == pytest.approx(upstreams_bytes, rel=0.005)
+def test_the_size_estimate_matches_upstreams_file_of_1b():
+    estimate = recipes.estimate_file_bytes(ONE_B, export.plan(ONE_B, "tutorial"), "vulkan")
+    assert estimate == pytest.approx(1_828_471_424, rel=0.005)

@@ -1,3 +1,4 @@
+import os
 import subprocess
 import sys
 
@@ -7,12 +8,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import CAPTURES
 
-from nbhelpers._core import process
+from nbhelpers import export
+from nbhelpers._core import process, upstream
 from nbhelpers._core.errors import CookbookError
 from nbhelpers.notes import Notes
 from nbhelpers.run import check, gpu, runlog
 from nbhelpers.run.stream import TextStream
-from nbhelpers.workspace import Workspace
+from nbhelpers.workspace import Workspace, file_sha256
 
 
 @pytest.fixture
@@ -105,6 +107,61 @@ def test_the_check_accepts_the_models_answer_and_no_other(deployment, tokenizer)
         "failed",
         "failed",
     ]
+
+
+def test_invalid_bytes_and_an_answer_that_overruns_its_turn_fail(deployment, tokenizer):
+    prompt, space, program = (
+        tokenizer.chat_prompt(tiny.QUESTION),
+        deployment.workspace,
+        deployment.program,
+    )
+    endless = deployment.generate(prompt, max_new_tokens=20, ignore_eos=True).output
+    cut = (tokenizer.chat_prompt(tiny.SPLIT_QUESTION), tiny.SPLIT_ANSWER.encode()[:4])
+    answers = [(prompt, b"The" + b"\xff" * 30), (prompt, endless), cut]
+    garbage, overrun, half_a_character = check.check_answers(space, program, answers, 1)
+    assert garbage.check == "failed" and garbage.worst_regret > check.WORST_REGRET
+    assert (overrun.check, overrun.reason) == ("failed", "it runs on past the end of its turn")
+    assert half_a_character.check == "passed"
+    assert check.check_answers(space, program, answers, 1, ignore_eos=True)[1].check == "passed"
+
+
+def test_a_sampled_answer_is_unchecked_though_the_greedy_one_passes(deployment, tokenizer):
+    prompt = tokenizer.chat_prompt(tiny.QUESTION)
+    runs = {t: deployment.generate(prompt, max_new_tokens=20, temperature=t) for t in (0, 0.5)}
+    assert [row["check"] for row in check.marked([deployment], runs, 1)] == ["passed", "unchecked"]
+    doubted = check.marked([deployment], runs, 1, fault="two greedy runs differed")
+    with pytest.raises(CookbookError, match="two greedy runs differed"):
+        check.require_passed(doubted)
+
+
+def zero_some_weights(program):
+    """Zeroes the output layer's integers, and keeps the file's size and time stamp."""
+    before, content = program.path.stat(), program.path.read_bytes()
+    weights = bytes(max(upstream.read_pte(program.path).named_data.values(), key=len))
+    program.path.write_bytes(content.replace(weights, bytes(len(weights))))
+    os.utime(program.path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_a_damaged_file_with_its_time_stamp_kept_is_not_run(deployment, tokenizer):
+    zero_some_weights(deployment.program)
+    with pytest.raises(CookbookError, match=r"model\.pte is damaged"):
+        deployment.generate(tokenizer.chat_prompt(tiny.QUESTION))
+
+
+def test_a_file_that_was_written_wrongly_fails_and_no_driver_is_blamed(deployment, tokenizer):
+    zero_some_weights(program := deployment.program)
+    program.artifact.record["files"]["model.pte"]["sha256"] = file_sha256(program.path)
+    runs = {"chat": deployment.generate(tokenizer.chat_prompt(tiny.QUESTION), max_new_tokens=8)}
+    with pytest.raises(CookbookError, match="from the integers to the file's answer") as failure:
+        check.require_passed(check.marked([deployment], runs, 1))
+    assert "driver" not in str(failure.value)
+
+
+def test_a_file_from_elsewhere_is_never_its_own_control(deployment, tokenizer, tiny_model):
+    space = deployment.workspace
+    foreign = export.adopt(space, str(deployment.program.path), str(tiny_model / "tokenizer.json"))
+    answer = (tokenizer.chat_prompt(tiny.QUESTION), tiny.ANSWER.encode())
+    assert check.check_answers(space, foreign, [answer])[0].check == "unchecked"
 
 
 @given(st.integers(2, 250))

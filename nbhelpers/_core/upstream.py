@@ -44,6 +44,30 @@ def edge_operators() -> Any:
     return ops.edge
 
 
+@cache
+def vulkan_operators() -> Any:
+    """The Vulkan back end's own operators, made quick to trace.
+
+    To learn a result's shape, each of an export's twenty traces would otherwise run the whole
+    reference implementation.
+    """
+    import executorch.backends.vulkan.custom_ops_lib  # noqa: F401
+    import torch
+
+    def linear(inputs: Any, weight: Any) -> Any:
+        return inputs.new_empty(*inputs.shape[:-1], weight.shape[0])
+
+    shapes = {
+        "linear_q4gsw": lambda *given: linear(given[0], given[1]),
+        "linear_dq8ca_q4gsw": lambda *given: linear(given[0], given[3]),
+        "rms_norm": lambda *given: given[0].new_empty(given[0].shape),
+        "apply_rotary_emb": lambda *given: tuple(t.new_empty(t.shape) for t in given[:2]),
+    }
+    for name, shape in shapes.items():
+        torch.library.register_fake(f"et_vk::{name}", shape)
+    return torch.ops.et_vk
+
+
 def edge_config(preserved: list[Any]) -> Any:
     """As upstream's Llama exporter has it: quantized operators do not pass the verifier."""
     from executorch.exir import EdgeCompileConfig

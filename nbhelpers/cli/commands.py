@@ -29,7 +29,7 @@ def run(arguments: Namespace) -> int:
     given |= {name: value for name, value in flags.items() if value is not None}
     where = parameters.convert({"workspace": given.pop("workspace", "workspace")}, ["workspace"])
     only = [step.strip() for steps in arguments.only for step in steps.split(",")]
-    executed = pipeline.run(where["workspace"], given, only)
+    executed = pipeline.run(where["workspace"], given, only, arguments.lessons)
     workspace = Workspace(where["workspace"])
     if not only or "deploy" in only:
         print(f"\n{report.headline(Notes(workspace, executed.name).all())}")
@@ -190,6 +190,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--recipe", metavar="NAME", help="calibrated, lean or tutorial")
     add("--workspace", metavar="DIR", help="default: workspace")
     add("--only", action="append", default=[], metavar="STEP", help="such as export; repeatable")
+    add("--lessons", action="store_true", help="also run the cells that only teach")
     add("-p", dest="parameter", nargs=2, action="append", default=[], metavar=("NAME", "VALUE"))
     add("-f", dest="file", action="append", default=[], metavar="FILE.yaml", help="parameters")
     command(doctor, workspace=False)

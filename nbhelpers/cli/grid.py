@@ -95,5 +95,5 @@ def check_grid(workspace: Workspace, cells: list[Cell]) -> tuple[int, int]:
         source = (values["model"], values["calibration_text"])
         exports |= {(source, options, backend) for backend in values["backends"]}
         lowering = recipes.estimate_export_bytes(shape, options) * len(values["backends"])
-        memory = max(memory, lowering, recipes.estimate_calibration_bytes(shape))
+        memory = max(memory, lowering, shape.calibration_bytes)
     return len(exports), memory

@@ -49,7 +49,9 @@ def copy_notebooks(destination: Path) -> None:
         shutil.copyfile(source, copy)
 
 
-def run(folder: str | Path, given: Mapping[str, Any], only: Sequence[str] = ()) -> Path:
+def run(
+    folder: str | Path, given: Mapping[str, Any], only: Sequence[str] = (), lessons: bool = False
+) -> Path:
     """Run the main job, or only some steps. Returns the folder of executed notebooks."""
     for step in only:
         if step not in STEPS:
@@ -78,7 +80,7 @@ def run(folder: str | Path, given: Mapping[str, Any], only: Sequence[str] = ()) 
             print(f"{notebook_name(step)} ...", flush=True)
             start = time.monotonic()
             with _status_relayed(own.folder):
-                execute(workspace, run_id, step, values)
+                execute(workspace, run_id, step, values, lessons)
             done.append(step)
             print(f"{notebook_name(step)} done in {time.monotonic() - start:.0f} s", flush=True)
     except (CookbookError, OSError) as error:
@@ -89,19 +91,29 @@ def run(folder: str | Path, given: Mapping[str, Any], only: Sequence[str] = ()) 
     return own.folder
 
 
-def execute(workspace: Workspace, run_id: str, step: str, values: Mapping[str, Any]) -> None:
-    """Run one notebook with those of `values` that it takes, on the notes of `run_id`."""
+def execute(
+    workspace: Workspace, run_id: str, step: str, values: Mapping[str, Any], lessons: bool = False
+) -> None:
+    """Run one notebook with those of `values` that it takes, on the notes of `run_id`.
+
+    Cells that are tagged `lesson` only teach, and no other cell depends on them.
+    """
+    import nbformat
     import papermill
     from nbclient.exceptions import DeadKernelError
 
     executed = Notes(workspace, run_id).folder / notebook_path(step).name
     shutil.copytree(NOTEBOOKS / "diagrams", executed.parent / "diagrams", dirs_exist_ok=True)
+    notebook = nbformat.read(notebook_path(step), 4)
+    notebook.cells = [
+        c for c in notebook.cells if lessons or "lesson" not in c.metadata.get("tags", [])
+    ]
     taken = {name: values[name] for name in defaults(step) if name in values}
     for noisy in ("papermill", "asyncio"):  # both would print tracebacks of what we report
         logging.getLogger(noisy).setLevel(logging.CRITICAL)
     try:
         papermill.execute_notebook(
-            notebook_path(step),
+            notebook,
             executed,
             {**taken, "workspace": _from_here(workspace.root), "run_id": run_id},
             progress_bar=False,

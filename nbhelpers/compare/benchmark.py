@@ -48,13 +48,14 @@ def settle(target: Target, cool_celsius: float, limit_seconds: float) -> tuple[C
 def origin_of(deployment: Deployment, participant: str) -> Json:
     program, device = deployment.program, deployment.target.describe()
     options = program.artifact.facts.get("options", {})
-    settings = ("quantization", "fp16", "group_size", "context_length", "prefill_chunk")
+    settings = ("quantization", "fp16", "group_size", "context_length")
     return {
         "participant": participant,
         **deployment.origin,
         "device": device["chip"] if deployment.target.name == HOST else device["model"],
         "chip": device["chip"],
         **{name: options.get(name) for name in settings},
+        "prefill_chunk": program.options.chunk(program.backend) if options else None,
         "program_sha256": program.sha256,
         "program_bytes": program.bytes,
         "weight_bytes": program.contents["bytes"][LINEARS],
@@ -148,6 +149,7 @@ class _Configuration:
                 deployment.program,
                 answers,
                 deployment.cpu_threads,
+                ignore_eos=True,
                 quiet=True,
             )
             self._checks[run.output] = verdict.check

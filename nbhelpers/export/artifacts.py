@@ -12,6 +12,7 @@ import psutil
 
 from nbhelpers._core.errors import CookbookError
 from nbhelpers._core.textfile import read_text
+from nbhelpers.backends import BACKENDS, VULKAN, XNNPACK
 from nbhelpers.export import recipes
 from nbhelpers.export.program import FILE_NAME, Program
 from nbhelpers.export.recipes import Options
@@ -45,22 +46,23 @@ def quantize(
         "bits": options.mode.weight_bits,
         "group_size": options.group_size,
         "embedding_group_size": options.embedding_group_size,
+        "rounding": options.rounding,
     }
     inputs = {
         "model": model.content,
         **settings,
-        "rounding": options.rounding,
         "text": text if text is None else digest(text),
         "tools": tool_versions(*TOOLS),
     }
 
     def build(folder: Path) -> Json:
         require_disk(
-            folder, recipes.estimate_file_bytes(model.shape, options, "vulkan"), "Quantizing"
+            folder, recipes.estimate_file_bytes(model.shape, options, VULKAN.name), "Quantizing"
         )
-        job = partial(_choose_integers, model, options, text, folder / WEIGHTS_FILE)
+        job = partial(_choose_integers, model, settings, text, folder / WEIGHTS_FILE)
         with Host.busy():
-            return workspace.in_worker("Calibrating" if calibrated else "Rounding", job)
+            label = "Calibrating" if calibrated else "Rounding"
+            return workspace.in_worker(label, job, env={"PYTORCH_ENABLE_MPS_FALLBACK": "1"})
 
     return workspace.make("weights", f"{_short_name(model)}-{options.recipe}", inputs, build)
 
@@ -87,13 +89,13 @@ def lower(
 def control_for(workspace: Workspace, program: Program) -> Program | None:
     """The XNNPACK program with the same weights, made now if need be. None for a foreign file."""
     facts = program.artifact.facts
-    if program.backend == "xnnpack":
+    if program.backend == XNNPACK.name:
         return program
     if "weights" not in facts:
         return None
     model, weights = source_model(workspace, program), workspace.open(facts["weights"])
-    options = replace(Options(**facts["options"]), quantization="8da4w")
-    return lower(workspace, model, weights, options, ["xnnpack"])[0]
+    options = replace(program.options, quantization="8da4w")
+    return lower(workspace, model, weights, options, [XNNPACK.name])[0]
 
 
 def source_model(workspace: Workspace, program: Program) -> Model:
@@ -110,14 +112,21 @@ def source_model(workspace: Workspace, program: Program) -> Model:
 
 
 def with_recipe(workspace: Workspace, program: Program, recipe: str) -> Program:
-    """The same model, back end and chosen sizes under another recipe, made now if need be."""
-    if recipe == program.recipe:
+    """The same model, back end and chosen sizes under another recipe, made now if need be.
+
+    The recipe's name may be followed by `4w` or `fp16`, as in `Program.variant`.
+    """
+    if recipe == program.variant:
         return program
     model = source_model(workspace, program)
-    options = recipes.transposed(model.shape, Options(**program.artifact.facts["options"]), recipe)
-    return lower(workspace, model, quantize(workspace, model, options), options, [program.backend])[
-        0
-    ]
+    options = recipes.transposed(model.shape, program.options, program.backend, recipe)
+    weights = program.artifact.facts["weights"]
+    same = (
+        options.recipe == program.recipe
+        and options.mode.weight_bits == program.options.mode.weight_bits
+    )
+    integers = workspace.open(weights) if same else quantize(workspace, model, options)
+    return lower(workspace, model, integers, options, [program.backend])[0]
 
 
 def upstream_command(model: Model, options: Options, backend: str) -> list[str | Path]:
@@ -127,10 +136,10 @@ def upstream_command(model: Model, options: Options, backend: str) -> list[str |
         *("python", "-m", "executorch.examples.models.llama.export_llama"),
         *("-c", model.weights_path, "-p", model.weights_path.with_name("params.json")),
         *("--model", "llama3_2" if factor == 32 else "llama3_1", "-d", "fp32"),
-        *(["--vulkan"] if backend == "vulkan" else ["-X", "--xnnpack-extended-ops"]),
+        *BACKENDS[backend].upstream_flags,
         *("-qmode", options.quantization, "-G", str(options.group_size)),
         *(["-E", f"4,{embedding}"] if embedding else []),
-        *("--max_seq_length", str(options.prefill_chunk + 1)),
+        *("--max_seq_length", str(options.chunk(backend) + 1)),
         *("--max_context_length", str(options.context_length)),
         *("-kv", "--use_sdpa_with_kv_cache", "--metadata", json.dumps(_token_metadata(model))),
     ]
@@ -150,6 +159,7 @@ def _lower_one(
     cancel: threading.Event,
 ) -> Program:
     tokenizer = model.tokenizer
+    options = options if BACKENDS[backend].on_gpu else replace(options, fp16=False)
     facts = {
         "model": model.name,
         "recipe": options.recipe,
@@ -176,24 +186,17 @@ def _lower_one(
     return Program(workspace.make("programs", label, inputs, build), tokenizer)
 
 
-def _choose_integers(model: Model, options: Options, text: str | None, path: Path) -> None:
-    from nbhelpers.quantize.calibration import calibrate_checkpoint
-    from nbhelpers.quantize.integers import round_checkpoint
+def _choose_integers(model: Model, settings: Json, text: str | None, path: Path) -> Json:
+    from nbhelpers.quantize.checkpoint import write_integers
 
-    groups = options.group_size, options.embedding_group_size
-    if options.rounding == "nearest":
-        round_checkpoint(str(model.weights_path), options.mode.weight_bits, *groups, str(path))
-    else:
-        calibrate_checkpoint(model, text, options.group_size, groups[1] or 0, str(path))
+    return write_integers(model, settings, text, path)
 
 
 def _write(model: Model, weights: Artifact, options: Options, backend: str, path: Path) -> Json:
-    from nbhelpers.export import lowering
+    from nbhelpers.export.lowering import write_pte
 
-    integers, metadata = str(weights.folder / WEIGHTS_FILE), _token_metadata(model)
-    return lowering.lower(
-        asdict(model.shape), asdict(options), backend, integers, metadata, str(path)
-    )
+    integers, metadata = weights.folder / WEIGHTS_FILE, _token_metadata(model)
+    return write_pte(model.shape, options, backend, integers, metadata, path)
 
 
 def _short_name(model: Model) -> str:

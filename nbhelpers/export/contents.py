@@ -12,13 +12,14 @@ from executorch.backends.vulkan.serialization.vulkan_graph_serialize import (
 from nbhelpers._core import upstream
 from nbhelpers._core.console import shorten
 from nbhelpers._core.errors import CookbookError
+from nbhelpers.backends import BACKENDS, VULKAN
 from nbhelpers.export.recipes import LINEARS, REST, TABLE
 from nbhelpers.workspace import Json
 
-BACKEND_BY_ID = {"VulkanBackend": "vulkan", "XnnpackBackend": "xnnpack"}
+BACKEND_BY_ID = {backend.delegate_id: name for name, backend in BACKENDS.items()}
 
 
-def read_contents(path: str) -> Json:
+def read_contents(path: str | Path) -> Json:
     try:
         pte = upstream.read_pte(Path(path))
         plans = {plan.name: plan for plan in pte.program.execution_plan}
@@ -59,7 +60,7 @@ def vulkan_graphs(pte: Any, plan: Any) -> list[Any]:
     return [
         flatbuffer_to_vk_graph(extract_vk_flatbuffer(bytes(blobs[delegate.processed.index].data)))
         for delegate in plan.delegates
-        if delegate.id == "VulkanBackend"
+        if delegate.id == VULKAN.delegate_id
     ]
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from nbhelpers._core.console import shorten
 from nbhelpers._core.errors import CookbookError
-from nbhelpers.export import recipes
+from nbhelpers.backends import BACKENDS
 from nbhelpers.export.program import FILE_NAME, Program
 from nbhelpers.model import Tokenizer, import_tokenizer
 from nbhelpers.model.tokenizer_import import require_fit
@@ -39,7 +39,7 @@ def adopt(workspace: Workspace, pte: str, tokenizer_file: str) -> Program:
         check_foreign(shorten(path), contents, tokenizer)
         require_disk(folder, path.stat().st_size, "A copy of the file")
         shutil.copyfile(path, folder / FILE_NAME)
-        backend = "vulkan" if "vulkan" in contents["backends"] else "xnnpack"
+        backend = next(name for name in BACKENDS if name in contents["backends"])
         return {**facts, "backend": backend, "contents": contents}
 
     inputs = {**facts, "file": content, "tools": tool_versions("nbhelpers")}
@@ -49,12 +49,12 @@ def adopt(workspace: Workspace, pte: str, tokenizer_file: str) -> Program:
 def _read(path: Path) -> Json:
     from nbhelpers.export.contents import read_contents
 
-    return read_contents(str(path))
+    return read_contents(path)
 
 
 def check_foreign(name: str, contents: Json, tokenizer: Tokenizer) -> None:
     metadata = contents["metadata"]
-    if not contents["backends"] or not set(contents["backends"]) <= set(recipes.BACKENDS):
+    if not contents["backends"] or not set(contents["backends"]) <= set(BACKENDS):
         found = ", ".join(contents["backends"]) or "no back end"
         raise CookbookError(f"{name} is for {found}. Export it for Vulkan or XNNPACK.")
     if not metadata.get("use_kv_cache") or "get_max_seq_len" not in metadata:

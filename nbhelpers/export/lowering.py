@@ -1,39 +1,77 @@
 """From quantized weights to a `.pte`: trace, convert, delegate, write. Runs in a worker."""
 
 import gc
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import executorch.extension.llm.custom_ops.custom_ops
 import executorch.kernels.quantized  # noqa: F401  (the embedding's out variant)
 import torch
 from executorch.exir import ExecutorchBackendConfig, to_edge
+from executorch.exir.backend.canonical_partitioners.all_node_partitioner import AllNodePartitioner
 from executorch.exir.passes import MemoryPlanningPass
 from executorch.exir.passes.sym_shape_eval_pass import ConstraintBasedSymShapeEvalPass
 from executorch.extension.llm.export.export_passes import RemoveRedundantTransposes
+from executorch.extension.llm.export.partitioner_lib import get_vulkan_partitioner
 from safetensors.torch import load_file
+from torch import Tensor, nn
 
 from nbhelpers._core import upstream
 from nbhelpers._core.errors import CookbookError
 from nbhelpers._core.worker import advance
+from nbhelpers.backends import VULKAN, XNNPACK
 from nbhelpers.export.contents import read_contents
-from nbhelpers.export.cpu_graph import CpuLlama
+from nbhelpers.export.cpu_graph import ExactCpuGraph, TunedCpuGraph
 from nbhelpers.export.layers import SpellOutQuantizedLinears
 from nbhelpers.export.recipes import Options
-from nbhelpers.export.upstream_graph import upstream_llama
+from nbhelpers.export.traced import Traced
 from nbhelpers.model.shape import Shape
 from nbhelpers.workspace import Json
 
 
-def lower(
-    shape: Json, options: Json, backend: str, weights: str, token_metadata: Json, path: str
+class Route(NamedTuple):
+    """How a back end takes the model: what is traced, the pass after that, and who claims it."""
+
+    model: nn.Module
+    spell_out: Any
+    partitioner: Any
+
+
+def _for_vulkan(shape: Shape, stored: Mapping[str, Tensor], options: Options) -> Route:
+    partitioner = get_vulkan_partitioner("fp32", enable_dynamic_shape=True, force_fp16=options.fp16)
+    if options.gpu_graph == "upstream":
+        from nbhelpers.export.upstream_graph import upstream_llama
+
+        model = upstream_llama(shape, stored, options)
+        return Route(model, SpellOutQuantizedLinears(flatten=True), partitioner)
+    from nbhelpers.export.gpu_graph import GpuGraph, SpellOutInputScales
+
+    # Its own partitioner takes the quantized operators only when it has matched them itself.
+    whole = AllNodePartitioner(*partitioner.delegation_spec)
+    return Route(GpuGraph(shape, stored, options), SpellOutInputScales(), whole)
+
+
+def _for_xnnpack(shape: Shape, stored: Mapping[str, Tensor], options: Options) -> Route:
+    graph = TunedCpuGraph if options.cpu_graph == "tuned" else ExactCpuGraph
+    spell_out = SpellOutQuantizedLinears(flatten=False)
+    return Route(graph(shape, stored, options), spell_out, upstream.xnnpack_partitioner())
+
+
+ROUTES: dict[str, Callable[..., Route]] = {VULKAN.name: _for_vulkan, XNNPACK.name: _for_xnnpack}
+
+
+def write_pte(
+    shape: Shape, options: Options, backend: str, weights: Path, token_metadata: Json, path: Path
 ) -> Json:
     gc.set_threshold(200_000, 50, 100)  # graphs are millions of small objects that stay alive
-    _write_pte(Shape(**shape), Options(**options), backend, weights, token_metadata, Path(path))
+    advance(0.05, "tracing the model")
+    route, chunk = ROUTES[backend](shape, load_file(weights), options), options.chunk(backend)
+    _lower(route, chunk, _metadata(shape, options, chunk) | token_metadata, path)
+    del route
     advance(0.97, "reading the file back")
     contents = read_contents(path)["contents"]
-    if stray := [
-        name for name in contents["cpu_operators"] if "linear" in name or "quantize_" in name
-    ]:
+    if stray := [n for n in contents["cpu_operators"] if "linear" in n or "quantize_" in n]:
         raise CookbookError(
             f"{backend} did not take {', '.join(stray)}, so this file would be slow or would not "
             "run. Try the default quantization and group size."
@@ -41,35 +79,25 @@ def lower(
     return {"contents": contents}
 
 
-def _write_pte(
-    shape: Shape, options: Options, backend: str, weights: str, token_metadata: Json, path: Path
-) -> None:
-    advance(0.05, "tracing the model")
-    llama = upstream_llama(
-        shape, load_file(weights), options.context_length, options.mode.rounds_inputs
-    )
+def _lower(route: Route, chunk: int, metadata: Json, path: Path) -> None:
     with torch.no_grad():
         program = torch.export.export(
-            llama if backend == "vulkan" else CpuLlama(shape, llama, options.cpu_graph == "tuned"),
+            route.model,
             (torch.tensor([[2, 3, 4]]), {"input_pos": torch.tensor([0])}),
-            dynamic_shapes=(
-                {1: torch.export.Dim("token_dim", max=options.prefill_chunk)},
-                {"input_pos": None},
-            ),
+            dynamic_shapes=({1: torch.export.Dim("token_dim", max=chunk)}, {"input_pos": None}),
         )
         RemoveRedundantTransposes()(program.graph_module)
         advance(0.15, "converting to the edge dialect")
         config = upstream.edge_config([torch.ops.aten.linear.default])
-        metadata = _metadata(shape, options) | token_metadata
         edge = to_edge(program, constant_methods=metadata, compile_config=config)
-        advance(0.35, f"delegating to {backend}")
-        edge = edge.transform([SpellOutQuantizedLinears(backend)])
-        edge = edge.to_backend(_partitioner(backend))
+        advance(0.35, "delegating")
+        edge = edge.transform([route.spell_out]).to_backend(route.partitioner)
     advance(0.8, "planning memory and writing")
     finished = edge.to_executorch(
         ExecutorchBackendConfig(
             extract_delegate_segments=True,
-            do_quant_fusion_and_const_prop=backend == "vulkan",  # drops the unused attention masks
+            # This drops the attention masks that upstream's model has and never uses.
+            do_quant_fusion_and_const_prop=not isinstance(route.model, Traced),
             memory_planning_pass=MemoryPlanningPass(alloc_graph_input=False),
             sym_shape_eval_pass=ConstraintBasedSymShapeEvalPass(),
         )
@@ -78,10 +106,10 @@ def _write_pte(
         finished.write_to_file(file)
 
 
-def _metadata(shape: Shape, options: Options) -> Json:
+def _metadata(shape: Shape, options: Options, chunk: int) -> Json:
     return {
         # Upstream declares one token more than its graph takes, so its long prompts fail.
-        "get_max_seq_len": options.prefill_chunk,
+        "get_max_seq_len": chunk,
         "get_max_context_len": options.context_length,
         "get_n_layers": shape.n_layers,
         "get_vocab_size": shape.vocab_size,
@@ -89,11 +117,3 @@ def _metadata(shape: Shape, options: Options) -> Json:
         "use_sdpa_with_kv_cache": True,
         "enable_dynamic_shape": True,
     }
-
-
-def _partitioner(backend: str) -> Any:
-    if backend == "vulkan":
-        from executorch.extension.llm.export.partitioner_lib import get_vulkan_partitioner
-
-        return get_vulkan_partitioner("fp32", enable_dynamic_shape=True, force_fp16=False)
-    return upstream.xnnpack_partitioner()

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nbhelpers._core.errors import CookbookError
+from nbhelpers.export.recipes import Options
 from nbhelpers.model import Tokenizer
 from nbhelpers.workspace import Artifact, Json, Workspace
 
@@ -41,10 +42,16 @@ class Program:
         return self.artifact.facts["recipe"]
 
     @property
+    def options(self) -> Options:
+        """What it was exported with. A file from elsewhere has none."""
+        return Options(**self.artifact.facts["options"])
+
+    @property
     def variant(self) -> str:
-        """The recipe, and the quantization if that is not the usual one."""
-        quantization = self.artifact.facts.get("options", {}).get("quantization", "8da4w")
-        return self.recipe if quantization == "8da4w" else f"{self.recipe} {quantization}"
+        """The recipe, followed by whatever is not as usual: the quantization, and `fp16`."""
+        options = self.artifact.facts.get("options", {})
+        words = self.recipe, options.get("quantization"), options.get("fp16") and "fp16"
+        return " ".join(word for word in words if word and word != "8da4w")
 
     @property
     def origin(self) -> Json:
@@ -63,13 +70,17 @@ class Program:
     @property
     def max_prompt_tokens(self) -> int:
         """One less than the context, unless the file came from elsewhere with a known fault."""
-        declared, limits = self.contents["metadata"]["get_max_seq_len"], [self.context_length - 1]
         accepted = self.contents["tokens_per_call"]
-        if 1 < accepted < declared:
-            limits.append(accepted)
-        if (width := self.contents["narrowest_gpu_layer"]) and width < min(accepted, declared):
-            limits.append(width)
-        return min(limits)
+        if 1 < accepted < self.contents["metadata"]["get_max_seq_len"]:
+            return min(accepted, self.context_length - 1)
+        return self.context_length - 1
+
+    @property
+    def max_prompt_tokens_before_1_5(self) -> int:
+        """Older runtimes give garbage once a Vulkan 8da4w call has more tokens than inputs."""
+        width = self.contents["narrowest_gpu_layer"]
+        too_wide = width and width < self.contents["tokens_per_call"]
+        return min(width, self.max_prompt_tokens) if too_wide else self.max_prompt_tokens
 
     def count_prompt(self, prompt: str) -> int:
         """The prompt's tokens, if this program can take it."""

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from nbhelpers._core.errors import CookbookError, unknown_name
-from nbhelpers.model.shape import RESIDENT_FLOAT_BYTES, Shape
+from nbhelpers.backends import BACKENDS, VULKAN
+from nbhelpers.model.shape import Shape
 
-BACKENDS = ("vulkan", "xnnpack")
-MAX_CONTEXT_LENGTH = 16384
-MAX_SCORE_BYTES = 2**27  # the tuned graph holds all of a chunk's attention scores at once
+USUAL_CONTEXT_LENGTH, MAX_CONTEXT_LENGTH = 2048, 16384
+CPU_CHUNK, GPU_CHUNK = 256, 1024
+# The tuned graphs hold all of a chunk's attention scores at once. No Vulkan driver has to allow
+# a larger buffer than this.
+MAX_SCORE_BYTES = 2**27
 TABLE, LINEARS, REST = "embedding table", "linear layers", "graph and the rest"
 
 
@@ -18,14 +21,14 @@ class Recipe:
     rounding: str
     group_size: int
     embedding_group_size: int | None  # None leaves the table in 32-bit floats
-    prefill_chunk: int | None  # None takes as many tokens at once as is safe
+    gpu_graph: str  # "upstream" also takes as many tokens at once as the model is wide
     cpu_graph: str  # "exact" has upstream's logits; "tuned" delegates attention too
 
 
 RECIPES = {
-    "tutorial": Recipe("nearest", 64, None, None, "exact"),
-    "lean": Recipe("nearest", 64, 32, 256, "exact"),
-    "calibrated": Recipe("gptq", 64, 32, 256, "tuned"),
+    "tutorial": Recipe("nearest", 64, None, "upstream", "exact"),
+    "lean": Recipe("nearest", 64, 32, "tuned", "exact"),
+    "calibrated": Recipe("gptq", 64, 32, "tuned", "tuned"),
 }
 
 
@@ -33,14 +36,9 @@ RECIPES = {
 class Mode:
     weight_bits: int
     rounds_inputs: bool
-    backends: tuple[str, ...]  # those with a kernel for it
 
 
-MODES = {
-    "8da4w": Mode(4, True, BACKENDS),
-    "4w": Mode(4, False, ("vulkan",)),
-    "8da8w": Mode(8, True, ("xnnpack",)),
-}
+MODES = {"8da4w": Mode(4, True), "4w": Mode(4, False), "8da8w": Mode(8, True)}
 
 
 @dataclass(frozen=True)
@@ -53,10 +51,17 @@ class Options:
     context_length: int
     prefill_chunk: int
     cpu_graph: str
+    # The defaults are those of a record that lacks these.
+    gpu_prefill_chunk: int = 0
+    gpu_graph: str = "upstream"
+    fp16: bool = False
 
     @property
     def mode(self) -> Mode:
         return MODES[self.quantization]
+
+    def chunk(self, backend: str) -> int:
+        return (BACKENDS[backend].on_gpu and self.gpu_prefill_chunk) or self.prefill_chunk
 
 
 def plan(
@@ -66,19 +71,12 @@ def plan(
     quantization: str = "8da4w",
     *,
     group_size: int = 0,
-    context_length: int = 2048,
+    context_length: int = 0,
     prefill_chunk: int = 0,
+    fp16: bool = False,
 ) -> Options:
     """The options for one model. A size of 0 takes the recipe's own."""
-    if recipe not in RECIPES:
-        raise unknown_name("recipe", recipe, RECIPES)
-    if quantization not in MODES:
-        raise unknown_name("quantization", quantization, MODES)
-    for backend in set(backends) - set(MODES[quantization].backends):
-        raise CookbookError(
-            f"{backend} has no kernel for {quantization}. Set backends to "
-            f"{MODES[quantization].backends[0]}, or quantization to 8da4w."
-        )
+    _check_choices(recipe, backends, quantization, fp16)
     base = RECIPES[recipe]
     if MODES[quantization].weight_bits == 4:
         group_size = group_size or base.group_size
@@ -88,19 +86,11 @@ def plan(
             "8da8w has one scale for each row and needs no calibration. "
             "Use it with the recipe lean or tutorial, and leave group_size at 0."
         )
-    if not 8 <= context_length <= MAX_CONTEXT_LENGTH:
-        raise CookbookError(f"context_length must be from 8 to {MAX_CONTEXT_LENGTH}.")
-    # Vulkan's 8da4w kernel returns garbage once a prefill has more tokens than a layer has inputs.
-    longest_chunk = min(*shape.input_widths, context_length - 1)
-    if prefill_chunk and not 4 <= prefill_chunk <= longest_chunk:
-        raise CookbookError(
-            f"prefill_chunk must be from 4 to {longest_chunk} here: shorter than the context, and "
-            "no longer than the model is wide, or Vulkan's answers are silently wrong."
-        )
     if base.embedding_group_size and shape.dim % 32:
         raise CookbookError(f"A 4-bit embedding needs a width that 32 divides, not {shape.dim}.")
-    prefill_chunk = prefill_chunk or min(base.prefill_chunk or longest_chunk, longest_chunk)
-    scores_fit = 4 * shape.n_heads * prefill_chunk * context_length <= MAX_SCORE_BYTES
+    context_length = _context_length(shape, context_length)
+    cpu_chunk, gpu_chunk = _chunks(shape, base, context_length, prefill_chunk)
+    scores_fit = 4 * shape.n_heads * cpu_chunk * context_length <= MAX_SCORE_BYTES
     return Options(
         recipe=recipe,
         quantization=quantization,
@@ -108,17 +98,73 @@ def plan(
         group_size=group_size,
         embedding_group_size=base.embedding_group_size,
         context_length=context_length,
-        prefill_chunk=prefill_chunk,
+        prefill_chunk=cpu_chunk,
         cpu_graph=base.cpu_graph if scores_fit else "exact",
+        gpu_prefill_chunk=gpu_chunk,
+        gpu_graph=base.gpu_graph,
+        fp16=fp16,
     )
 
 
-def transposed(shape: Shape, options: Options, recipe: str) -> Options:
-    """Another recipe's 8da4w options, keeping the sizes that the user chose in `options`."""
-    sizes = {"group_size": options.group_size, "context_length": options.context_length}
-    usual_chunk = plan(shape, options.recipe, (), "8da4w", **sizes).prefill_chunk
-    chunk = 0 if options.prefill_chunk == usual_chunk else options.prefill_chunk
-    return plan(shape, recipe, (), "8da4w", prefill_chunk=chunk, **sizes)
+def _check_choices(recipe: str, backends: Sequence[str], quantization: str, fp16: bool) -> None:
+    if recipe not in RECIPES:
+        raise unknown_name("recipe", recipe, RECIPES)
+    if quantization not in MODES:
+        raise unknown_name("quantization", quantization, MODES)
+    able = [name for name, backend in BACKENDS.items() if quantization in backend.quantizations]
+    for backend in set(backends) - set(able):
+        if backend not in BACKENDS:
+            raise unknown_name("back end", backend, BACKENDS)
+        raise CookbookError(
+            f"{backend} has no kernel for {quantization}. Set backends to {able[0]}, or "
+            "quantization to 8da4w."
+        )
+    if fp16 and RECIPES[recipe].rounding == "nearest":
+        raise CookbookError(
+            "fp16 needs the rotated weights of the recipe calibrated. Without them, a few hidden "
+            "values are too large for 16 bits, and the text is silently wrong."
+        )
+    if fp16 and backends and not any(BACKENDS[name].on_gpu for name in backends):
+        raise CookbookError("fp16 changes only a GPU's file. Add vulkan to backends, or drop fp16.")
+
+
+def _context_length(shape: Shape, wanted: int) -> int:
+    longest = min(shape.max_context or MAX_CONTEXT_LENGTH, MAX_CONTEXT_LENGTH)
+    if wanted and not 8 <= wanted <= longest:
+        why = ", the most that this model is made for" if longest == shape.max_context else ""
+        raise CookbookError(f"context_length must be from 8 to {longest}{why}.")
+    return wanted or min(USUAL_CONTEXT_LENGTH, longest)
+
+
+def _chunks(shape: Shape, recipe: Recipe, context_length: int, wanted: int) -> tuple[int, int]:
+    """The tokens in one prefill call, on the CPU and on the GPU."""
+    longest = context_length - 1
+    if wanted and not 4 <= wanted <= longest:
+        raise CookbookError(f"prefill_chunk must be from 4 to {longest}: shorter than the context.")
+    if wanted or recipe.gpu_graph == "upstream":
+        return (chunk := wanted or min(*shape.input_widths, longest)), chunk
+    fits = MAX_SCORE_BYTES // (4 * shape.n_heads * context_length) // 32 * 32
+    return min(CPU_CHUNK, longest), min(GPU_CHUNK, max(fits, 32), longest)
+
+
+def transposed(shape: Shape, options: Options, backend: str, variant: str) -> Options:
+    """The options of a variant such as `calibrated 4w`, keeping the sizes that the user chose."""
+    recipe, *words = variant.split()
+    quantization = next((word for word in words if word != "fp16"), "8da4w")
+    group_size = 0 if quantization == "8da8w" else options.group_size
+    usual = plan(shape, options.recipe, context_length=options.context_length)
+    return plan(
+        shape,
+        recipe,
+        [backend],
+        quantization,
+        group_size=group_size,
+        context_length=options.context_length,
+        prefill_chunk=0
+        if options.chunk(backend) == usual.chunk(backend)
+        else options.chunk(backend),
+        fp16="fp16" in words,
+    )
 
 
 def group_sizes(shape: Shape) -> list[int]:
@@ -137,16 +183,26 @@ def _check_group_size(shape: Shape, group_size: int) -> None:
 
 
 def estimate_parts(shape: Shape, options: Options, backend: str) -> dict[str, int]:
-    # XNNPACK keeps a 16-bit scale for each group; Vulkan, a 32-bit scale and a 32-bit sum.
-    per_group = 2 if backend == "xnnpack" else 8 if options.mode.rounds_inputs else 4
-    per_weight = options.mode.weight_bits / 8 + per_group / (options.group_size or shape.dim)
+    on_gpu, rotated = BACKENDS[backend].on_gpu, options.rounding == "gptq"
+    # XNNPACK keeps a 16-bit scale for each group. Vulkan keeps a 32-bit scale, and a 32-bit sum
+    # for the layers whose inputs' scales are measured.
+    measured, queries = shape.linear_weights, shape.n_heads * shape.head_dim
+    if options.gpu_graph == "tuned":
+        writers = shape.n_layers * shape.dim * (queries + shape.hidden_dim)
+        measured = writers if rotated else measured - shape.embedding_weights
+    group_bytes = 4 * (shape.linear_weights + measured * options.mode.rounds_inputs)
+    group_bytes = group_bytes if on_gpu else 2 * shape.linear_weights
+    linears = shape.linear_weights * options.mode.weight_bits / 8
+    linears += group_bytes / (options.group_size or shape.dim)
     group = options.embedding_group_size
     table = shape.embedding_weights * (0.5 + 4 / group if group else 4)
-    # The RoPE tables.
-    rest = options.context_length * shape.head_dim * (8 if backend == "xnnpack" else 4)
-    if backend == "vulkan":  # its file also holds one empty cache, which all blocks start from
+    if on_gpu and rotated and shape.tied:  # its own copy of the scales, and one float layer
+        table = 4 * shape.embedding_weights / options.group_size
+        linears += 4 * shape.dim**2
+    rest = options.context_length * shape.head_dim * (4 if on_gpu else 8)  # RoPE's tables
+    if on_gpu:  # its file also holds one empty cache, which all blocks start from
         rest += shape.kv_cache_bytes(options.context_length) // (2 * shape.n_layers)
-    return {TABLE: round(table), LINEARS: round(shape.linear_weights * per_weight), REST: rest}
+    return {TABLE: round(table), LINEARS: round(linears), REST: rest}
 
 
 def estimate_file_bytes(shape: Shape, options: Options, backend: str) -> int:
@@ -162,11 +218,5 @@ def estimate_run_bytes(shape: Shape, options: Options, backend: str) -> int:
 def estimate_export_bytes(shape: Shape, options: Options) -> int:
     """One export's peak: Python and torch, a byte for each weight, and copies of the result."""
     return round(
-        1.2e9 + 2 * shape.linear_weights + 2 * estimate_run_bytes(shape, options, "vulkan")
+        1.2e9 + 2 * shape.linear_weights + 2 * estimate_run_bytes(shape, options, VULKAN.name)
     )
-
-
-def estimate_calibration_bytes(shape: Shape) -> int:
-    """The checkpoint, its float copy while it writes the calibration text, and activations."""
-    resident = min(4 * shape.linear_weights, RESIDENT_FLOAT_BYTES)
-    return round(1.5e9 + 2 * shape.linear_weights + resident + 2e5 * shape.hidden_dim)

@@ -1,4 +1,4 @@
-"""Upstream's Llama around our quantized weights. Vulkan's file is traced from it."""
+"""Upstream's Llama around our integers: the Vulkan graph of the recipe `tutorial`."""
 
 from collections.abc import Mapping
 
@@ -11,23 +11,20 @@ from executorch.examples.models.llama.source_transformation.custom_kv_cache impo
 from executorch.examples.models.llama.source_transformation.sdpa import replace_sdpa_with_custom_op
 from torch import Tensor, nn
 
-from nbhelpers.export.layers import QuantizedEmbedding, QuantizedLinear
-from nbhelpers.model.reference import rotary_angles
+from nbhelpers.export.layers import QuantizedLinear, embedding_layer
+from nbhelpers.export.recipes import Options
 from nbhelpers.model.shape import Shape
+from nbhelpers.model.transformer import rotary_angles
 from nbhelpers.quantize.integers import Quantized
 
 
-def upstream_llama(
-    shape: Shape, tensors: Mapping[str, Tensor], context_length: int, dynamic: bool
-) -> nn.Module:
-    """The Vulkan back end matches this model's exact patterns.
-
-    Building it here keeps clear of upstream's loader, which changes its behaviour with the
+def upstream_llama(shape: Shape, stored: Mapping[str, Tensor], options: Options) -> nn.Module:
+    """Built here to keep clear of upstream's loader, which changes its behaviour with the
     checkpoint's path and overrides the RoPE scale by the model's name.
     """
     arguments = ModelArgs(
-        max_seq_len=context_length,
-        max_context_len=context_length,
+        max_seq_len=options.context_length,
+        max_context_len=options.context_length,
         max_batch_size=1,
         use_kv_cache=True,
         use_sdpa_with_kv_cache_op=True,
@@ -36,14 +33,24 @@ def upstream_llama(
     )
     with torch.device("meta"):
         llama = construct_transformer(arguments)
-    for name in (name.removesuffix(".weight") for name in shape.tensor_shapes):
-        weight, scales = tensors[f"{name}.weight"], tensors.get(f"{name}.scales")
-        if scales is None:
-            llama.get_submodule(name).weight = nn.Parameter(weight.float(), requires_grad=False)
-        elif name == "tok_embeddings":
-            llama.set_submodule(name, QuantizedEmbedding(weight, scales))
-        else:
-            llama.set_submodule(name, QuantizedLinear(Quantized.load(tensors, name), dynamic))
-    angles = rotary_angles(shape, context_length)
+    llama.tok_embeddings = embedding_layer(stored)
+    for name in (key.removesuffix(".weight") for key in stored if key.endswith(".weight")):
+        if "norm" in name:
+            gain = stored[f"{name}.weight"].float()
+            llama.get_submodule(name).weight = nn.Parameter(gain, requires_grad=False)
+        elif name != "tok_embeddings":
+            weight, bias = Quantized.load(stored, name), stored.get(f"{name}.bias")
+            layer = QuantizedLinear(weight.padded(4), bias, options.mode.rounds_inputs)
+            llama.set_submodule(name, layer)
+    if shape.vocab_size % 4:  # its pass for quantized layers fails on any other count of rows
+        llama.output.register_forward_hook(lambda _, __, logits: logits[:, : shape.vocab_size])
+    for index in (index for index in range(shape.n_layers) if not shape.has_rope(index)):
+        llama.layers[index].attention.rope = _NoRope()
+    angles = rotary_angles(shape, options.context_length)
     llama.rope.freqs_cos, llama.rope.freqs_sin = angles.cos(), angles.sin()
     return replace_kv_cache_with_custom_kv_cache(replace_sdpa_with_custom_op(llama)).eval()
+
+
+class _NoRope(nn.Module):
+    def forward(self, query: Tensor, key: Tensor, *_: Tensor) -> tuple[Tensor, Tensor]:
+        return query, key

@@ -76,6 +76,12 @@ class Shape:
         block = sum(math.prod(sizes) for sizes in self.block_linears.values())
         return self.n_layers * block + self.embedding_weights
 
+    @property
+    def calibration_bytes(self) -> int:
+        """The checkpoint, its float copy while it writes the calibration text, and activations."""
+        resident = min(4 * self.linear_weights, RESIDENT_FLOAT_BYTES)
+        return round(1.5e9 + 2 * self.linear_weights + resident + 4e5 * self.hidden_dim)
+
     def has_rope(self, layer: int) -> bool:
         return not self.no_rope_interval or (layer + 1) % self.no_rope_interval != 0
 

@@ -22,6 +22,7 @@ class Position(NamedTuple):
     start: int
     cos: Tensor
     sin: Tensor
+    mask: Tensor | None = None  # for attention that is not causal by itself
 
 
 class Transformer(nn.Module):
@@ -117,7 +118,7 @@ class Transformer(nn.Module):
         """RoPE: turn each pair of neighbouring channels by an angle that grows with position."""
 
         def turned(heads: Tensor) -> Tensor:
-            a, b, (_, cos, sin) = heads[..., 0::2], heads[..., 1::2], position
+            a, b, cos, sin = heads[..., 0::2], heads[..., 1::2], position.cos, position.sin
             return torch.stack([a * cos - b * sin, a * sin + b * cos], -1).flatten(-2)
 
         return turned(query), turned(key)

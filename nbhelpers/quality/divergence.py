@@ -13,8 +13,10 @@ import torch
 from torch import Tensor
 
 from nbhelpers._core.worker import advance
-from nbhelpers.model import Shape, reference
+from nbhelpers.model import Shape
 from nbhelpers.model.convert import read_weights
+from nbhelpers.model.transformer import final_hidden
+from nbhelpers.quantize.fidelity import divergence
 from nbhelpers.quantize.integers import Quantized
 from nbhelpers.workspace import Json
 
@@ -27,11 +29,6 @@ PARTS = {
     "feed-forward: down": ("w2",),
     "output layer": ("output",),
 }
-
-
-def divergence(float_logits: Tensor, logits: Tensor) -> Tensor:
-    expected = float_logits.log_softmax(-1)
-    return (expected.exp() * (expected - logits.log_softmax(-1))).sum(-1)
 
 
 def score(shape: Json, checkpoint: str, passages: list[list[int]], program: str) -> Json:
@@ -86,4 +83,4 @@ def _scored_hidden(
     tokens = torch.tensor(passages)
     batches = tokens.split(max(1, 2048 // tokens.shape[1]))
     half = tokens.shape[1] // 2
-    return torch.cat([reference.final_hidden(shape, weights, rows)[:, half:-1] for rows in batches])
+    return torch.cat([final_hidden(shape, weights, rows)[:, half:-1] for rows in batches])

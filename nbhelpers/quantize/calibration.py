@@ -1,44 +1,26 @@
-"""The recipe `calibrated`: choose 4-bit integers by their effect on real text. Runs in a worker.
+"""The recipe `calibrated`: choose 4-bit integers by their effect on real text.
 
-The float model and the quantized one read the calibration text side by side, a block at a time,
-so each layer is fitted to the inputs that the already quantized layers give it.
+The float model and the quantized one read the calibration text side by side, so each layer is
+fitted to the inputs that the already quantized layers give it.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
+from torch.nn import functional
 
 from nbhelpers._core.worker import advance
-from nbhelpers.model import Model, Shape, reference
-from nbhelpers.model.convert import read_weights
-from nbhelpers.model.reference import Block
+from nbhelpers.model import Shape
+from nbhelpers.model.transformer import Position, Transformer, parts_of
+from nbhelpers.quantize.fidelity import divergence
 from nbhelpers.quantize.fit import Fit
 from nbhelpers.quantize.gptq import representable, round_with_search
-from nbhelpers.quantize.integers import Quantized
-from nbhelpers.quantize.rotate import READERS, random_rotation, rotate_block
-from nbhelpers.quantize.text import rows_from_text, sample_rows
+from nbhelpers.quantize.integers import TO_EMBEDDING, Quantized, Rounded
+from nbhelpers.quantize.rotate import random_rotation, rotate_block
 
-ROWS, ROW_TOKENS = 48, 256
 DOWN_BALANCE = 0.25  # the down projection's inputs are not rotated, so they keep their outliers
-
-
-def calibrate_checkpoint(
-    llama: Model,
-    text: str | None,
-    group_size: int,
-    embedding_group_size: int,
-    path: str,
-) -> None:
-    torch.set_grad_enabled(False)
-    shape, weights = llama.shape, read_weights(llama.weights_path)
-    if text is None:
-        tokens = sample_rows(shape, weights, llama.tokenizer, ROWS, ROW_TOKENS)
-    else:
-        tokens = rows_from_text(llama.tokenizer, text, ROWS, ROW_TOKENS)
-    save_file(calibrate(shape, weights, tokens, group_size, embedding_group_size), path)
+ONE_TABLE_COST = 1.1  # the most by which sharing a table may multiply the divergence
 
 
 def calibrate(
@@ -49,89 +31,101 @@ def calibrate(
     embedding_group_size: int,
 ) -> dict[str, Tensor]:
     """The tensors of a file of quantized weights."""
-    rotation = random_rotation(shape.dim, seed=0)
-    table = weights["tok_embeddings.weight"].float() @ rotation
-    embedding = round_with_search(table, embedding_group_size)
-    looked_up = Quantized(embedding.integers[tokens.flatten()], embedding.scales[tokens.flatten()])
-    streams = _Streams(
-        shape, group_size, table[tokens], looked_up.dequantize().view(*tokens.shape, -1)
-    )
-    streams.stored |= embedding.stored("tok_embeddings")
-    del table, embedding
-    for layer in range(shape.n_layers):
-        advance(0.3 + 0.62 * layer / shape.n_layers, f"block {layer + 1} of {shape.n_layers}")
-        block = rotate_block(shape, reference.block_weights(weights, layer), rotation, layer + 1)
-        streams.attention(f"layers.{layer}.", block)
-        streams.feed_forward(f"layers.{layer}.", block)
-    advance(0.92, "the output layer")
-    output = weights["output.weight"].float() * weights["norm.weight"].float() @ rotation
+    both = _SideBySide(shape, weights, group_size, embedding_group_size)
+    hidden = both.hidden(tokens)
+    advance(0.88, "the output layer")
+    output = weights["output.weight"].float() * weights["norm.weight"].float() @ both.rotation
     # Softmax ignores what all rows share, and that is much of their size.
     output -= output[tokens.flatten()].mean(0)
-    _, _, rounded = streams.after_norm("", "norm", {"output": output})
-    return streams.stored | rounded["output"].stored("output")
+    both.weights = {"norm.weight": torch.ones(shape.dim), "output.weight": output}
+    both.round_readers(hidden, "norm", ["output"])
+    stored = both.stored
+    del both.weights, output
+    if shape.tied:
+        advance(0.95, "one table for the embedding and the output layer")
+        shared = stored | _fit_embedding(stored, weights["tok_embeddings.weight"], both.rotation)
+        sample, exact = tokens[:6], Transformer(shape, weights)
+        own, one = (_error(exact, Rounded(shape, s, False, True), sample) for s in (stored, shared))
+        return shared if one <= ONE_TABLE_COST * own else stored
+    return stored
 
 
-@dataclass
-class _Streams:
-    """The hidden states of both models, and the tensors that are finished."""
+class _SideBySide(Transformer):
+    """The first half of a batch is the float model's, and the second half the quantized one's.
 
-    shape: Shape
-    group_size: int
-    exact: Tensor
-    hidden: Tensor
-    stored: dict[str, Tensor] = field(default_factory=dict)
+    Each layer is rounded at the moment that the text reaches it.
+    """
 
-    def attention(self, prefix: str, block: Block) -> None:
-        readers = {name: block[name] for name in READERS["attention_norm"]}
-        exact, inputs, rounded = self.after_norm(prefix, "attention_norm", readers)
-        exact = reference.attend(self.shape, block, exact)
-        inputs = reference.attend(self.shape, _dequantized(rounded), inputs)
-        rounded["attention.wo"], _ = self._add(block["attention.wo"], inputs, exact, None)
-        self._keep(prefix, rounded)
+    def __init__(
+        self, shape: Shape, weights: Mapping[str, Tensor], group_size: int, table_group_size: int
+    ) -> None:
+        super().__init__(shape, weights)
+        self.unrotated, self.rotation = weights, random_rotation(shape.dim, seed=0)
+        self.group_size, self.table_group_size = group_size, table_group_size
+        self.stored: dict[str, Tensor] = {}
 
-    def feed_forward(self, prefix: str, block: Block) -> None:
-        readers = {name: block[name] for name in READERS["ffn_norm"]}
-        exact, inputs, rounded = self.after_norm(prefix, "ffn_norm", readers)
-        exact, inputs = reference.gate(block, exact), reference.gate(_dequantized(rounded), inputs)
-        down, factors = self._add(block["feed_forward.w2"], inputs, exact, DOWN_BALANCE)
-        # The up projection's scales apply the factors that the down projection expects.
-        up = rounded["feed_forward.w3"]
-        up = replace(up, scales=representable(up.scales * factors[:, None]))
-        self._keep(prefix, rounded | {"feed_forward.w3": up, "feed_forward.w2": down})
+    def embed(self, tokens: Tensor) -> Tensor:
+        table = self.unrotated["tok_embeddings.weight"].float() @ self.rotation
+        self.stored |= round_with_search(table, self.table_group_size).stored("tok_embeddings")
+        return torch.cat([table[tokens], Rounded(self.shape, self.stored).embed(tokens)])
 
-    def after_norm(
-        self, prefix: str, norm: str, readers: Block
-    ) -> tuple[Tensor, Tensor, dict[str, Quantized]]:
-        """Round the layers that read one norm. Returns both models' inputs to them, and them."""
-        ones = torch.ones(self.shape.dim)
-        exact, inputs = (reference.rms_norm(self.shape, h, ones) for h in (self.exact, self.hidden))
-        fit = Fit(inputs, exact)
-        weight = fit.corrected(torch.cat(list(readers.values())))
-        factors = self.stored[f"{prefix}{norm}.weight"] = fit.column_factors(weight, 0)
-        whole, sizes = fit.round(weight, self.group_size, factors), [*map(len, readers.values())]
+    def attention(self, hidden: Tensor, layer: int, position: Position) -> Tensor:
+        count = self.shape.n_layers
+        advance(0.3 + 0.58 * layer / count, f"block {layer + 1} of {count}")
+        self.weights = rotate_block(self.shape, self.unrotated, layer, self.rotation)
+        self.stored |= {name: each for name, each in self.weights.items() if each.dim() == 1}
+        return super().attention(hidden, layer, position)
+
+    def read(self, hidden: Tensor, norm: str, *names: str) -> list[Tensor]:
+        exact, inputs = self.round_readers(hidden, norm, [p for n in names for p in parts_of(n)])
+        rounded = Rounded(self.shape, self.stored)
+        return [torch.cat([self.linear(exact, n), rounded.linear(inputs, n)]) for n in names]
+
+    def round_readers(self, hidden: Tensor, norm: str, names: list[str]) -> tuple[Tensor, Tensor]:
+        """Round the layers that read one norm. Returns both models' inputs to them."""
+        exact, inputs = self.norm(hidden, norm).chunk(2)
+        fit, layers = Fit(inputs, exact), [self.weights[f"{name}.weight"] for name in names]
+        weight = fit.corrected(torch.cat(layers))
+        factors = self.stored[f"{norm}.weight"] = fit.column_factors(weight, 0)
+        whole, sizes = fit.round(weight, self.group_size, factors), [*map(len, layers)]
         parts = map(Quantized, whole.integers.split(sizes), whole.scales.split(sizes))
-        return exact, inputs * factors, dict(zip(readers, parts, strict=True))
+        for name, part in zip(names, parts, strict=True):
+            self.stored |= part.stored(name)
+        return exact, inputs * factors
 
-    def _add(
-        self, weight: Tensor, inputs: Tensor, exact: Tensor, balance: float | None
-    ) -> tuple[Quantized, Tensor]:
-        """Round a layer that adds to the hidden state, and move both models past it."""
-        drift = self.exact - self.hidden
-        self.exact = self.exact + exact @ weight.T
+    def write(self, hidden: Tensor, inputs: Tensor, name: str) -> Tensor:
+        (exact, hidden), (exact_inputs, inputs) = hidden.chunk(2), inputs.chunk(2)
+        drift, exact = exact - hidden, super().write(exact, exact_inputs, name)
         # The next norm divides by a token's size, so errors on large tokens matter less.
-        fit = Fit(inputs, exact, emphasis=1 / (self.exact.square().mean(-1, keepdim=True) + 1e-12))
-        weight = fit.corrected(weight, drift)
-        factors = (
-            torch.ones(weight.shape[1]) if balance is None else fit.column_factors(weight, balance)
-        )
+        fit = Fit(inputs, exact_inputs, emphasis=1 / (exact.square().mean(-1, True) + 1e-12))
+        weight = fit.corrected(self.matrix(name), drift)
+        factors = torch.ones(weight.shape[1])
+        if name.endswith("w2"):
+            # The up projection's scales apply the factors that the down projection expects.
+            factors, up = fit.column_factors(weight, DOWN_BALANCE), f"{name[:-2]}w3.scales"
+            self.stored[up] = representable(self.stored[up] * factors[:, None])
         rounded = fit.round(weight, self.group_size, factors)
-        self.hidden = self.hidden + inputs @ (rounded.dequantize() * factors).T
-        return rounded, factors
-
-    def _keep(self, prefix: str, layers: dict[str, Quantized]) -> None:
-        for name, layer in layers.items():
-            self.stored |= layer.stored(prefix + name)
+        self.stored |= rounded.stored(name)
+        return torch.cat([exact, hidden + inputs @ (rounded.dequantize() * factors).T])
 
 
-def _dequantized(layers: dict[str, Quantized]) -> Block:
-    return {name: layer.dequantize() for name, layer in layers.items()}
+def _fit_embedding(stored: dict[str, Tensor], table: Tensor, rotation: Tensor) -> dict[str, Tensor]:
+    """Least squares from the output layer's rows to the embedding's.
+
+    In a tied model they began as one table; the output layer's has since taken in the last norm,
+    the centring and the column factors, all of which a linear layer can undo.
+    """
+    size = len(rotation) + 1
+    normal, aim = torch.zeros(size, size), torch.zeros(size, size - 1)
+    for rows in torch.arange(len(table)).split(8192):
+        known = functional.pad(Quantized.load(stored, "output", rows).dequantize(), (0, 1), value=1)
+        normal += known.T @ known
+        aim += known.T @ table[rows].float()
+    solved = torch.linalg.solve(normal + torch.diag(1e-5 * normal.diag()), aim) @ rotation
+    weight, bias = solved[:-1].T.contiguous(), solved[-1].clone()
+    return {f"{TO_EMBEDDING}.weight": weight, f"{TO_EMBEDDING}.bias": bias}
+
+
+def _error(exact: Transformer, rounded: Transformer, tokens: Tensor) -> float:
+    rows = zip(exact.hidden(tokens), rounded.hidden(tokens), strict=True)
+    return sum(float(divergence(exact.logits(a), rounded.logits(b)).mean()) for a, b in rows)

@@ -1,4 +1,4 @@
-"""Quantized weights: how they are stored, and how the plain recipes round them.
+"""Quantized weights: how they are stored, and the transformer that runs on them.
 
 Both back ends are exported from one file of these. It has the checkpoint's names; a quantized
 tensor `NAME.weight` holds integers, with `NAME.scales` beside it. 4-bit integers are packed two
@@ -7,16 +7,16 @@ to a byte, as ExecuTorch's embedding kernel wants them.
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
+from torch.nn import functional
 
-from nbhelpers._core.worker import advance
-from nbhelpers.model.convert import read_weights
+from nbhelpers.model.shape import Shape
+from nbhelpers.model.transformer import Transformer, parts_of
 
-ROWS_PER_SLAB = 256  # rounding iterates, and is several times faster while the rows stay in cache
+# If the file has this float layer, it turns a row of the output layer into that token's embedding.
+TO_EMBEDDING = "output_to_embedding"
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,21 @@ class Quantized:
     scales: Tensor  # [outputs, groups]
     bits: int = 4
 
+    @property
+    def group_size(self) -> int:
+        return self.integers.shape[1] // self.scales.shape[1]
+
     def dequantize(self) -> Tensor:
         groups = self.integers.unflatten(1, (self.scales.shape[1], -1))
-        return (groups * self.scales.float()[..., None]).flatten(1)
+        return groups.float().mul_(self.scales.float()[..., None]).flatten(1)
+
+    def padded(self, multiple: int) -> "Quantized":
+        """With rows of zeros added, for a kernel that takes rows `multiple` at a time."""
+        if not (missing := -len(self.integers) % multiple):
+            return self
+        rows = (0, 0, 0, missing)
+        scales = functional.pad(self.scales, rows, value=1)
+        return Quantized(functional.pad(self.integers, rows), scales, self.bits)
 
     def stored(self, name: str) -> dict[str, Tensor]:
         integers = self.integers
@@ -39,48 +51,57 @@ class Quantized:
         return {f"{name}.weight": integers.contiguous(), f"{name}.scales": self.scales.clone()}
 
     @classmethod
-    def load(cls, tensors: Mapping[str, Tensor], name: str) -> "Quantized":
-        stored, scales = tensors[f"{name}.weight"], tensors[f"{name}.scales"].float()
-        if stored.dtype == torch.int8:
-            return cls(stored, scales, bits=8)
-        nibbles = torch.stack([stored >> 4, stored & 15], dim=-1).flatten(1)
-        return cls(nibbles.view(torch.int8).sub_(8), scales)
-
-
-def round_to_nearest(weight: Tensor, group_size: int, bits: int = 4) -> Quantized:
-    """torchao's rounding, with the settings that upstream's exporter gives it."""
-    from torchao.quantization import IntxUnpackedToInt8Tensor
-    from torchao.quantization.quantize_.workflows import IntxChooseQParamsAlgorithm
-
-    slabs = [
-        IntxUnpackedToInt8Tensor.from_hp(
-            rows,
-            (1, group_size or weight.shape[1]),
-            getattr(torch, f"int{bits}"),
-            intx_choose_qparams_algorithm=IntxChooseQParamsAlgorithm.HQQ_SCALE_ONLY,
+    def load(
+        cls, tensors: Mapping[str, Tensor], name: str, rows: Tensor | slice = slice(None)
+    ) -> "Quantized":
+        stored, scales = (
+            torch.cat([tensors[f"{part}.{kind}"][rows] for part in parts_of(name)])
+            for kind in ("weight", "scales")
         )
-        for rows in weight.split(ROWS_PER_SLAB)
-    ]
-    return Quantized(
-        torch.cat([slab.qdata for slab in slabs]), torch.cat([slab.scale for slab in slabs]), bits
-    )
+        if stored.dtype == torch.int8:
+            return cls(stored, scales.float(), bits=8)
+        nibbles = torch.stack([stored >> 4, stored & 15], dim=-1).flatten(1)
+        return cls(nibbles.view(torch.int8).sub_(8), scales.float())
 
 
-def round_checkpoint(
-    checkpoint: str, bits: int, group_size: int, embedding_group_size: int | None, path: str
-) -> None:
-    """Round every matrix of a checkpoint on its own. Runs in a worker."""
-    weights = read_weights(Path(checkpoint))
-    stored: dict[str, Tensor] = {}
-    done, total = 0, sum(weight.numel() for weight in weights.values())
-    for key, weight in weights.items():
-        name = key.removesuffix(".weight")
-        advance(done / total, name)
-        if name == "tok_embeddings" and embedding_group_size:
-            stored |= round_to_nearest(weight, embedding_group_size).stored(name)
-        elif name != "tok_embeddings" and weight.dim() == 2:
-            stored |= round_to_nearest(weight, group_size, bits).stored(name)
-        else:
-            stored[key] = weight.contiguous()
-        done += weight.numel()
-    save_file(stored, path)
+class Rounded(Transformer):
+    """The transformer on stored integers: what an exported file should compute.
+
+    With `rounds_inputs`, a layer first rounds each token's inputs to 8 bits. With `one_table`,
+    the embedding comes from the output layer if the integers allow, as in a tuned GPU file.
+    """
+
+    def __init__(
+        self,
+        shape: Shape,
+        stored: Mapping[str, Tensor],
+        rounds_inputs: bool = False,
+        one_table: bool = False,
+    ) -> None:
+        super().__init__(shape, stored)
+        self.rounds_inputs = rounds_inputs
+        self.one_table = one_table and f"{TO_EMBEDDING}.weight" in stored
+
+    def matrix(self, name: str) -> Tensor:
+        if f"{parts_of(name)[0]}.scales" not in self.weights:
+            return super().matrix(name)
+        return Quantized.load(self.weights, name).dequantize()
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        table = "output" if self.one_table else "tok_embeddings"
+        if f"{table}.scales" not in self.weights:
+            return super().embed(tokens)
+        rows = Quantized.load(self.weights, table, tokens.flatten()).dequantize()
+        rows = rows.view(*tokens.shape, -1)
+        return super().linear(rows, TO_EMBEDDING) if self.one_table else rows
+
+    def linear(self, inputs: Tensor, name: str) -> Tensor:
+        return super().linear(to_8_bits(inputs) if self.rounds_inputs else inputs, name)
+
+
+def to_8_bits(inputs: Tensor) -> Tensor:
+    """Each token's values, rounded to 256 levels that span them and include zero."""
+    low, high = inputs.amin(-1, True).clamp(max=0), inputs.amax(-1, True).clamp(min=0)
+    scale = ((high - low) / 255).clamp(min=1e-30)
+    lowest = (low / scale).round()
+    return (inputs / scale).round_().clamp_(lowest, lowest + 255).mul_(scale)

@@ -5,11 +5,12 @@ channels, so that neither 4-bit weights nor 8-bit inputs spend their range on th
 not mind a rotation once its weights have been folded into the layers that follow it.
 """
 
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor
 
 from nbhelpers.model import Shape
-from nbhelpers.model.reference import Block
 
 READERS = {
     "attention_norm": ("attention.wq", "attention.wk", "attention.wv"),
@@ -19,18 +20,27 @@ WRITERS = ("attention.wo", "feed_forward.w2")
 
 
 def random_rotation(size: int, seed: int) -> Tensor:
-    return torch.linalg.qr(torch.randn(size, size, generator=torch.Generator().manual_seed(seed))).Q
+    draws = torch.randn(size, size, generator=torch.Generator().manual_seed(seed), device="cpu")
+    return torch.linalg.qr(draws).Q.to(torch.get_default_device())
 
 
-def rotate_block(shape: Shape, block: Block, rotation: Tensor, seed: int) -> Block:
-    """The block that does to `hidden @ rotation` what `block` does to `hidden`."""
-    turned = {name: rotation.T @ block[name] for name in WRITERS}
+def rotate_block(
+    shape: Shape, weights: Mapping[str, Tensor], layer: int, rotation: Tensor
+) -> dict[str, Tensor]:
+    """The weights of a block that does to `hidden @ rotation` what `layer` does to `hidden`."""
+    prefix = f"layers.{layer}."
+    block = {n.removeprefix(prefix): w.float() for n, w in weights.items() if n.startswith(prefix)}
+    for name in WRITERS:
+        block[f"{name}.weight"] = rotation.T @ block[f"{name}.weight"]
     for norm, readers in READERS.items():
-        turned[norm] = torch.ones(shape.dim)
-        turned |= {name: block[name] * block[norm] @ rotation for name in readers}
+        for name in readers:
+            block[f"{name}.weight"] = block[f"{name}.weight"] * block[f"{norm}.weight"] @ rotation
+        block[f"{norm}.weight"] = torch.ones(shape.dim)
     # Attention only averages values, so each head's can be turned too, and turned back after.
-    head = random_rotation(shape.head_dim, seed)
-    values, output = turned["attention.wv"], turned["attention.wo"]
-    turned["attention.wv"] = (head.T @ values.unflatten(0, (-1, shape.head_dim))).flatten(0, 1)
-    turned["attention.wo"] = (output.unflatten(1, (-1, shape.head_dim)) @ head).flatten(1)
-    return turned
+    head, by_head = random_rotation(shape.head_dim, layer + 1), (-1, shape.head_dim)
+    for name in block.keys() & {"attention.wv.weight", "attention.wv.bias"}:
+        turned = torch.einsum("hc...,cd->hd...", block[name].unflatten(0, by_head), head)
+        block[name] = turned.flatten(0, 1)
+    output = block["attention.wo.weight"]
+    block["attention.wo.weight"] = (output.unflatten(1, by_head) @ head).flatten(1)
+    return {prefix + name: tensor for name, tensor in block.items()}

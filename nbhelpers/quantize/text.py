@@ -4,12 +4,15 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from nbhelpers._core.errors import CookbookError
 from nbhelpers._core.worker import advance
-from nbhelpers.model import Shape, Tokenizer, reference
+from nbhelpers.model import Shape, Tokenizer
 from nbhelpers.model.shape import RESIDENT_FLOAT_BYTES
+from nbhelpers.model.transformer import Position, Transformer
 
+ROWS, ROW_TOKENS = 48, 256
 # Half of the rows answer a request and half continue a document, so both uses are calibrated.
 REQUESTS = (
     "Explain how {} works.",
@@ -27,36 +30,60 @@ OPENINGS = (
 FEWEST_ROWS = 8
 
 
+def calibration_rows(
+    shape: Shape, weights: Mapping[str, Tensor], tokenizer: Tokenizer, text: str | None
+) -> Tensor:
+    if text is None:
+        return sample_rows(shape, weights, tokenizer, ROWS, ROW_TOKENS)
+    return rows_from_text(tokenizer, text, ROWS, ROW_TOKENS)
+
+
 def sample_rows(
-    shape: Shape,
-    weights: Mapping[str, Tensor],
-    tokenizer: Tokenizer,
-    rows: int,
-    length: int,
+    shape: Shape, weights: Mapping[str, Tensor], tokenizer: Tokenizer, rows: int, length: int
 ) -> Tensor:
     """`rows` rows of `length` tokens, the same on every run."""
     prompts = [tokenizer.encode(_prompt(tokenizer, row))[:length] for row in range(rows)]
     tokens = torch.tensor([prompt + [-1] * (length - len(prompt)) for prompt in prompts])
-    resident = shape.linear_weights * 4 < RESIDENT_FLOAT_BYTES
-    blocks = [reference.block_weights(weights, i) for i in range(shape.n_layers) if resident]
-    output = weights["output.weight"].float()
-    cache = torch.zeros(shape.n_layers, 2, rows, shape.n_kv_heads, length, shape.head_dim)
-    generator = torch.Generator().manual_seed(0)
+    writer, generator = _Writer(shape, weights, rows, length), torch.Generator().manual_seed(0)
     for position in range(length - 1):
-        hidden = weights["tok_embeddings.weight"][tokens[:, position, None]].float()
-        for layer in range(shape.n_layers):
-            block = blocks[layer] if resident else reference.block_weights(weights, layer)
-            hidden = reference.run_block(shape, block, hidden, cache[layer], position)
-        normed = reference.rms_norm(shape, hidden, weights["norm.weight"])
-        logits = reference.project(normed, output)[:, 0]
+        logits = writer(tokens[:, position, None], position)
         logits[::2, tokenizer.eos_ids] = -torch.inf  # or a document soon turns into a chat
         cumulative = logits.softmax(-1).cumsum(-1)
-        draws = torch.rand(rows, 1, generator=generator) * cumulative[:, -1:]
-        drawn = torch.searchsorted(cumulative, draws)[:, 0]
+        draws = torch.rand(rows, 1, generator=generator, device="cpu").to(logits.device)
+        drawn = torch.searchsorted(cumulative, draws * cumulative[:, -1:])[:, 0]
         given = tokens[:, position + 1]
         tokens[:, position + 1] = torch.where(given < 0, drawn, given)
         advance(0.3 * position / length, "writing the calibration text")
     return tokens
+
+
+class _Writer(Transformer):
+    """The float model with a KV cache, for one token of each row at a time."""
+
+    def __init__(self, shape: Shape, weights: Mapping[str, Tensor], rows: int, length: int) -> None:
+        super().__init__(shape, weights)
+        self.cache = torch.zeros(shape.n_layers, 2, rows, shape.n_kv_heads, length, shape.head_dim)
+        self.floats: dict[str, Tensor] = {}
+
+    def linear(self, inputs: Tensor, name: str) -> Tensor:
+        weight, bias = (
+            self.floats[name] if name in self.floats else self.matrix(name),
+            self.bias(name),
+        )
+        if 4 * self.shape.linear_weights < RESIDENT_FLOAT_BYTES:
+            self.floats[name] = weight
+        # For so few tokens, BLAS shares the work between cores only in this order.
+        outputs = (weight @ inputs.flatten(1).T).T.contiguous().view(*inputs.shape[:-1], -1)
+        return outputs if bias is None else outputs + bias
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, layer: int, position: Position
+    ) -> Tensor:
+        self.cache[layer, :, :, :, position.start] = torch.stack([key[:, 0], value[:, 0]])
+        keys, values = self.cache[layer, :, :, :, : position.start + 1]
+        # The heads that share a key attend together, so the cache is read once.
+        grouped = query.reshape(len(query), self.shape.n_kv_heads, -1, self.shape.head_dim)
+        return functional.scaled_dot_product_attention(grouped, keys, values)
 
 
 def rows_from_text(tokenizer: Tokenizer, text: str, rows: int, length: int) -> Tensor:

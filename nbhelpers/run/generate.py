@@ -7,6 +7,7 @@ from pathlib import Path
 
 from nbhelpers._core.console import shorten
 from nbhelpers._core.errors import CookbookError
+from nbhelpers._core.process import Completed
 from nbhelpers.export import Program
 from nbhelpers.run import gpu, runlog
 from nbhelpers.run.runner import Runner
@@ -35,6 +36,10 @@ class Settings:
         When a file's chunk is shorter than its context, the runner leaves the prompt out of its
         sums: it would run past `seq_len`, and fail when the KV cache is full.
         """
+        if self.seq_len is not None and self.seq_len <= prompt_tokens:
+            raise CookbookError(
+                f"seq_len includes the prompt's {prompt_tokens} tokens. Make it larger."
+            )
         wanted = self.max_new_tokens or (self.seq_len or DEFAULT_SEQ_LEN) - prompt_tokens
         return replace(self, max_new_tokens=max(1, min(wanted, context_length - prompt_tokens)))
 
@@ -52,6 +57,7 @@ class Generation:
     stop_reason: str  # "eos", "max_new_tokens", "seq_len" or "context_length"
     metrics: runlog.Metrics
     log: Path
+    greedy: bool
     vulkan_libraries: Json = field(default_factory=dict)
 
     def summary(self) -> Json:
@@ -78,10 +84,21 @@ class Deployment:
     def label(self) -> str:
         return "{model} · {recipe} · {backend} · {target}".format_map(self.origin)
 
+    @property
+    def max_prompt_tokens(self) -> int:
+        program = self.program
+        return (
+            program.max_prompt_tokens_before_1_5
+            if self.runner.predates_1_5
+            else program.max_prompt_tokens
+        )
+
     def send(self) -> list[str]:
         """Put on the target whatever is not there yet. Returns the command that runs it."""
         program, tokenizer = self.program, self.program.tokenizer
         self.runner.choose([program])
+        for artifact in filter(None, (program.artifact, tokenizer.artifact, self.runner.artifact)):
+            artifact.verify()
         uploads = [
             Upload(program.path, program.sha256),
             Upload(tokenizer.runner_path, tokenizer.artifact.sha256(tokenizer.runner_path.name)),
@@ -107,13 +124,10 @@ class Deployment:
 
         `on_text` gets the text as it comes, and "" in between, so that it can raise to cancel.
         """
-        count = self.program.count_prompt(prompt)
+        count = self._count(prompt)
         settings = Settings(**{"cpu_threads": self.cpu_threads or None, **flags})  # type: ignore[arg-type]
-        if settings.seq_len is not None and settings.seq_len <= count:
-            raise CookbookError(f"seq_len includes the prompt's {count} tokens. Make it larger.")
         run_flags = settings.within(self.program.context_length, count).flags()
         stream = TextStream(self.program.tokenizer, prompt, on_text, bool(settings.ignore_eos))
-        sent = self.program.tokenizer.for_runner(prompt)
         libraries: Json = {}
 
         def on_poll(read_maps: Callable[[], str]) -> None:
@@ -123,31 +137,38 @@ class Deployment:
                 libraries.update(gpu.vulkan_libraries(read_maps()))
 
         log = self.workspace.new_log(f"run-{self.program.backend}-{self.target.name}")
-        with self.target.in_use(), _logged(log, keep_log):
-            argv = [*self.send(), f"--prompt_file={PROMPT_FILE}", *run_flags]
-            with self.target.scratch({PROMPT_FILE: sent.encode()}) as folder:
-                result = self.target.run(
-                    argv + ([f"--etdump_path={DUMP_FILE}"] if etdump else []),
-                    folder,
-                    timeout=self.timeout_seconds,
-                    log=log,
-                    on_stdout=stream.add,
-                    on_poll=on_poll,
-                    show=show,
-                )
+        with _logged(log, keep_log):
+            watching = {"log": log, "on_stdout": stream.add, "on_poll": on_poll, "show": show}
+            result = self._run(prompt, run_flags, etdump, watching)
+            output, metrics = _read(result, stream, count)
+        reason, greedy = self._stop_reason(output, metrics, settings), not settings.temperature
+        return Generation(
+            self.origin, prompt, output, stream.text, reason, metrics, log, greedy, libraries
+        )
+
+    def _count(self, prompt: str) -> int:
+        if (count := self.program.count_prompt(prompt)) > (limit := self.max_prompt_tokens):
+            raise CookbookError(
+                f"The prompt has {count:,} tokens. A runner from before ExecuTorch 1.5 gives "
+                f"garbage beyond {limit:,} with this file. Use a newer one, or export with a "
+                f"prefill_chunk of {limit}."
+            )
+        return count
+
+    def _run(self, prompt: str, flags: list[str], etdump: Path | None, watching: Json) -> Completed:
+        files = {PROMPT_FILE: self.program.tokenizer.for_runner(prompt).encode()}
+        with self.target.in_use():
+            argv = [*self.send(), f"--prompt_file={PROMPT_FILE}", *flags]
+            argv += [f"--etdump_path={DUMP_FILE}"] if etdump else []
+            with self.target.scratch(files) as folder:
+                result = self.target.run(argv, folder, timeout=self.timeout_seconds, **watching)
                 dumped = etdump and self.target.fetch(f"{folder}/{DUMP_FILE}", etdump)
-        output, summary = stream.finish()
-        # The prompt and the answer are left out, so that they cannot pass for log lines.
-        reading = runlog.read((result.stderr + summary).decode(errors="replace"), result.exit_code)
-        if problem := reading.failure or _unseen_problem(reading, stream, count):
-            raise CookbookError(f"The run failed. {problem}\nLog: {shorten(log)}")
-        if not keep_log:
-            log.unlink()
-        if etdump:
-            require_dump(etdump if dumped else None, log)
-        reason = self._stop_reason(output, reading.metrics, settings)
-        origin, metrics = self.origin, reading.metrics
-        return Generation(origin, prompt, output, stream.text, reason, metrics, log, libraries)
+        if etdump and result.exit_code == 0 and not (dumped and etdump.stat().st_size):
+            raise CookbookError(
+                "The runner exited normally, but no ETDump was written. One without tracing "
+                "accepts --etdump_path and ignores it: use the tracing runner that 03_build makes."
+            )
+        return result
 
     def _stop_reason(self, output: bytes, metrics: runlog.Metrics, settings: Settings) -> str:
         eos = tuple(text.encode() for text in self.program.tokenizer.eos_texts)
@@ -161,34 +182,35 @@ class Deployment:
 
 @contextmanager
 def _logged(log: Path, keep: bool) -> Iterator[None]:
-    """Point a timeout or a lost phone to what the runner had written by then."""
+    """Point a failure to what the runner had written by then, and keep that log in any case."""
     try:
         yield
     except CookbookError as error:
+        keep = True
         if log.exists():
             error.args = (f"{error}\nLog: {shorten(log)}",)
         raise
-    except Exception:
+    finally:
         if not keep:
             log.unlink(missing_ok=True)
-        raise
 
 
-def require_dump(dump: Path | None, log: Path) -> None:
-    if dump is None or dump.stat().st_size == 0:
-        raise CookbookError(
-            "The runner exited normally, but no ETDump was written. One without tracing accepts "
-            "--etdump_path and ignores it: use the tracing runner that 03_build makes.\n"
-            f"Log: {shorten(log)}"
+def _read(result: Completed, stream: TextStream, count: int) -> tuple[bytes, runlog.Metrics]:
+    """The output and the metrics of a run that read the prompt as we did, and ended well."""
+    output, summary = stream.finish()
+    # The prompt and the answer are left out, so that they cannot pass for log lines.
+    reading = runlog.read((result.stderr + summary).decode(errors="replace"), result.exit_code)
+    if reading.failure:
+        problem = reading.failure
+    elif not stream.echoed:
+        problem = (
+            "The runner did not echo the prompt that was sent. Use a llama_main of 1.4 or newer."
         )
-
-
-def _unseen_problem(reading: runlog.Reading, stream: TextStream, count: int) -> str | None:
-    if not stream.echoed:
-        return "The runner did not echo the prompt that was sent. Use a llama_main of 1.4 or newer."
-    if (counted := reading.metrics["prompt_tokens"]) != count:
-        return (
+    elif (counted := reading.metrics["prompt_tokens"]) != count:
+        problem = (
             f"The runner split the prompt into {counted} tokens, not {count}, so the model read "
             "something else. Use a runner that 03_build made."
         )
-    return None
+    else:
+        return output, reading.metrics
+    raise CookbookError(f"The run failed. {problem}")

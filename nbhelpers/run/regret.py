@@ -1,54 +1,116 @@
-"""Score generated text under a CPU program's logits. Runs in a worker."""
+"""Score generated text under the transformer on the file's integers. Runs in a worker."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
 
-from nbhelpers._core.upstream import use_threads
+import torch
+from safetensors.torch import load_file
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
 from nbhelpers._core.worker import advance
-from nbhelpers.export import Program
-from nbhelpers.model import Tokenizer, spelling
-from nbhelpers.run.logits import Engine
+from nbhelpers.model import Model, Tokenizer
+from nbhelpers.quantize.integers import Rounded
 from nbhelpers.workspace import Json
 
-CANDIDATES = 50
+CANDIDATES, RESPELLINGS, TOKENS_AT_ONCE = 50, 12, 1024
+Case = tuple[list[int], list[int]]  # the tokens of a prompt, and of its answer
 
 
-def judge(program: Program, cases: Sequence[tuple[str, bytes]], limit: float, threads: int) -> Json:
-    use_threads(threads)
-    engine, tokenizer = Engine(str(program.path)), program.tokenizer
-    results: list[list[float]] = []
-    for text, output in cases:
-        advance(len(results) / len(cases), "scoring answers")
-        prompt = tokenizer.encode(text)
-        room = program.context_length - len(prompt)
-        # The runner prints text, not tokens. Read it as the tokenizer would; if that looks wrong,
-        # also as the model would, since a model can spell a word in more than one way.
-        tokens = tokenizer.encode(output.decode(errors="ignore"))[:room]
-        steps = zip(engine.follow(prompt, tokens), tokens, strict=False)
-        regrets = [float(logits.max() - logits[token]) for logits, token in steps]
-        if max(regrets, default=0) > limit and tokenizer.is_byte_level:
-            respelled = _likeliest_spelling(engine, tokenizer, prompt, output, room)
-            regrets = min(regrets, respelled or regrets, key=max)
-        results.append(regrets)
-    return {"regrets": results}
+def score(
+    model: Model,
+    weights: Path,
+    how: Json,
+    answers: Sequence[tuple[str, bytes]],
+    limits: tuple[float, float],
+    threads: int,
+) -> Json:
+    """For each answer, its tokens and their regrets. `limits` are the usual and the worst."""
+    torch.set_grad_enabled(False)
+    torch.set_num_threads(threads or torch.get_num_threads())
+    control, speller = Rounded(model.shape, load_file(weights), **how), _Speller(model.tokenizer)
+    cases = {a: (model.tokenizer.encode(a[0]), speller.tokens(a[1])) for a in answers}
+    scored = {}
+    for batch in _batches(cases):
+        advance(len(scored) / len(cases), "scoring answers")
+        for answer, logits in zip(batch, _logits(control, [cases[a] for a in batch]), strict=True):
+            scored[answer] = _regrets(control, speller, cases[answer], logits, limits)
+    return {"answers": [scored[answer] for answer in answers]}
 
 
-def _likeliest_spelling(
-    engine: Engine, tokenizer: Tokenizer, prompt: list[int], output: bytes, room: int
-) -> list[float] | None:
-    def first_match(candidates: Iterable[int]) -> tuple[int, bytes] | None:
-        for token in candidates:
-            piece = spelling.to_bytes(tokenizer.backend.id_to_token(token) or "")
-            if piece and output.startswith(piece):
-                return token, piece
-        return None
+def _batches(cases: dict[tuple[str, bytes], Case]) -> Iterator[list[tuple[str, bytes]]]:
+    """Answers of like lengths, so that the weights are unpacked once for all of them."""
+    batch: list[tuple[str, bytes]] = []
+    for answer in sorted(cases, key=lambda answer: sum(map(len, cases[answer]))):
+        if batch and (len(batch) + 1) * sum(map(len, cases[answer])) > TOKENS_AT_ONCE:
+            yield batch
+            batch = []
+        batch.append(answer)
+    if batch:
+        yield batch
 
-    logits, regrets = engine.feed(prompt, 0), []
-    for position in range(len(prompt), len(prompt) + room):
-        if not (match := first_match(logits.topk(CANDIDATES).indices.tolist())):
-            return None
-        token, piece = match
-        regrets.append(float(logits.max() - logits[token]))
-        if not (output := output.removeprefix(piece)):
-            break
-        logits = engine.feed([token], position)
-    return regrets
+
+def _logits(control: Rounded, cases: list[Case]) -> tuple[Tensor, ...]:
+    """For each case, the logits from which each token of its answer had to be chosen."""
+    hidden = control.hidden(pad_sequence([torch.tensor(p + a) for p, a in cases], batch_first=True))
+    rows = [row[len(p) - 1 :][: len(a)] for row, (p, a) in zip(hidden, cases, strict=True)]
+    return control.logits(torch.cat(rows)).split([*map(len, rows)])
+
+
+def _regrets(
+    control: Rounded, speller: "_Speller", case: Case, logits: Tensor, limits: tuple[float, float]
+) -> Json:
+    """The runner prints text, not tokens, and a model can spell a word in more than one way. So
+    where a token looks wrong, a likelier one that fits the text takes its place.
+    """
+    (prompt, tokens), (usual, worst), respellings = case, limits, 0
+    index = 0
+    while index < len(tokens) and respellings < RESPELLINGS:
+        if (regret := logits[index].max() - logits[index, tokens[index]]) > usual:
+            rest = b"".join(map(speller.tokenizer.piece, tokens[index:]))
+            likeliest = logits[index].topk(min(CANDIDATES, logits.shape[1])).indices.tolist()
+            better = next((t for t in likeliest if speller.begins(rest, t)), tokens[index])
+            if better != tokens[index]:
+                after = rest.removeprefix(speller.tokenizer.piece(better))
+                tokens, respellings = (
+                    [*tokens[:index], better, *speller.tokens(after)],
+                    respellings + 1,
+                )
+                (logits,) = _logits(control, [(prompt, tokens)])
+                continue
+            if regret > worst:
+                break
+        index += 1
+    chosen = logits.gather(1, torch.tensor(tokens, dtype=torch.long)[:, None])[:, 0]
+    return {"tokens": tokens, "regrets": (logits.amax(1) - chosen).tolist()}
+
+
+class _Speller:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+
+    def begins(self, output: bytes, token: int) -> bool:
+        return bool(piece := self.tokenizer.piece(token)) and output.startswith(piece)
+
+    def tokens(self, output: bytes) -> list[int]:
+        """Tokens that spell every byte of `output`, even where that is not valid text."""
+        tokens: list[int] = []
+        while output:
+            text, before = output.decode(errors="ignore"), len(tokens)
+            for token in self.tokenizer.encode(text):
+                if not self.begins(output, token):
+                    break
+                tokens.append(token)
+                output = output.removeprefix(self.tokenizer.piece(token))
+            if len(tokens) == before:
+                starts = (output[:length] for length in range(min(len(output), 64), 0, -1))
+                if not (piece := next((s for s in starts if s in self._by_piece), None)):
+                    return []  # no token prints this byte, so the model cannot have written it
+                tokens.append(self._by_piece[piece])
+                output = output.removeprefix(piece)
+        return tokens
+
+    @cached_property
+    def _by_piece(self) -> dict[bytes, int]:
+        return {self.tokenizer.piece(token): token for token in range(self.tokenizer.size)}

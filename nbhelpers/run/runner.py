@@ -1,9 +1,11 @@
 """Runners: commands with `llama_main`'s flags and output."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 from nbhelpers._core import process
 from nbhelpers._core.errors import CookbookError
+from nbhelpers.backends import BACKENDS
 from nbhelpers.export import Program
 from nbhelpers.target import HOST, Target, Upload
 from nbhelpers.workspace import Artifact, Json, Workspace, tool_versions
@@ -19,11 +21,22 @@ class Runner:
 
     @property
     def backends(self) -> list[str]:
-        return self.artifact.facts["backends"] if self.artifact else ["xnnpack"]
+        return (
+            self.artifact.facts["backends"]
+            if self.artifact
+            else [n for n, b in BACKENDS.items() if b.in_python]
+        )
 
     @property
     def can_trace(self) -> bool:
         return not self.artifact or "tracing" in self.artifact.facts["binary"]["features"]
+
+    @cached_property
+    def predates_1_5(self) -> bool:
+        """Judged by a shader that came with that release, just after the fix for long chunks."""
+        return (
+            bool(self.artifact) and b"unfold_copy_buffer" not in self.uploads[0].path.read_bytes()
+        )
 
     @property
     def name(self) -> str:
@@ -46,7 +59,7 @@ class Runner:
     def choose(self, programs: list[Program], backend: str = "") -> Program:
         """The program for `backend`; with none named, the GPU's if this runner can run it."""
         by_backend = {program.backend: program for program in programs}
-        for candidate in [backend] if backend else ["vulkan", "xnnpack"]:
+        for candidate in [backend] if backend else BACKENDS:
             if candidate in by_backend and candidate in self.backends:
                 return by_backend[candidate]
         raise CookbookError(

@@ -1,0 +1,159 @@
+"""The transformer's operations as the Vulkan back end's own operators.
+
+A GPU pays for each dispatch, and upstream's graph has 31 in each block's decode step. This has
+23. Most of the saving is in the 8-bit scales of a layer's inputs, which only prefill reads:
+
+- After a rotation, what leaves a norm is of a known size, so its scale is a constant.
+- Other scales are measured on a copy of the inputs that is empty in decode, and the runtime
+  skips a dispatch that has nothing to do.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from executorch.backends.vulkan.patterns.quantized_linear import compute_per_group_sums
+from executorch.backends.vulkan.patterns.weight_packing_utils import pack_4bit_weight_tensor
+from torch import Tensor
+from torch.fx.passes.infra.pass_base import PassBase, PassResult
+from torch.nn import functional
+
+from nbhelpers._core import upstream
+from nbhelpers.export.layers import EDGE, add_node
+from nbhelpers.export.recipes import Options
+from nbhelpers.export.traced import Traced
+from nbhelpers.model.shape import Shape
+from nbhelpers.model.transformer import Position, rotary_angles
+from nbhelpers.quantize.integers import TO_EMBEDDING, Quantized
+
+VULKAN = upstream.vulkan_operators()
+ROWS_PER_TILE = 8
+# A rotated, normed channel is as good as a standard normal draw: 1 in 150,000 lies beyond this.
+NORMED_LIMIT = 4.5
+
+
+class GpuGraph(Traced):
+    def __init__(self, shape: Shape, stored: Mapping[str, Tensor], options: Options) -> None:
+        super().__init__(shape, stored, options)
+        self.chunk, self.rotated = options.gpu_prefill_chunk, options.rounding == "gptq"
+        self.keep_caches(1, options.context_length, shape.n_kv_heads, shape.head_dim)
+        angles = rotary_angles(shape, options.context_length)
+        self.keep("cos", angles.cos())
+        self.keep("sin", angles.sin())
+        for name in self.linear_names:
+            self._keep_linear(name, Quantized.load(stored, name).padded(ROWS_PER_TILE))
+        self._keep_table(stored)
+        self.keep("zeros", torch.zeros(1, self.chunk))
+        for name in (name for name in stored if name.endswith("norm.weight")):
+            scale = NORMED_LIMIT * float(stored[name].max()) / 127
+            self.keep(f"{name}.scales", torch.full((1, self.chunk), scale))
+
+    def _keep_linear(self, name: str, weight: Quantized) -> None:
+        self.keep(f"{name}.weight", pack_4bit_weight_tensor(weight.integers))
+        self.keep(f"{name}.scales", weight.scales.T)
+        if (bias := self.bias(name)) is not None:
+            self.keep(f"{name}.bias", bias)
+        # A group's sum corrects for the inputs' zero point. Where that is 0, any sums will do, and
+        # equal ones are stored once. The output layer sees one token, so its are never read.
+        if name == "output":
+            sums = torch.zeros(1, ROWS_PER_TILE, dtype=torch.int32)
+        elif self.rotated and not name.endswith(("wo", "w2")):
+            sums = torch.zeros(weight.scales.T.shape, dtype=torch.int32)
+        else:
+            sums = compute_per_group_sums(weight.integers, weight.group_size)
+        self.keep(f"{name}.sums", sums)
+
+    def _keep_table(self, stored: Mapping[str, Tensor]) -> None:
+        self.table = "output" if f"{TO_EMBEDDING}.weight" in stored else "tok_embeddings"
+        table = Quantized.load(stored, self.table).padded(ROWS_PER_TILE)
+        self.table_group_size = table.group_size
+        self.keep("table.scales", table.scales)
+        if self.table == "output":
+            for kind in ("weight", "bias"):
+                self.keep(f"{TO_EMBEDDING}.{kind}", stored[f"{TO_EMBEDDING}.{kind}"])
+        else:
+            self.keep("tok_embeddings.weight", pack_4bit_weight_tensor(table.integers))
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        table = self.kept(f"{self.table}.weight"), self.kept("table.scales")
+        rows = VULKAN.embedding_q4gsw(*table, self.table_group_size, tokens, True)
+        if self.table != "output":
+            return rows
+        return functional.linear(
+            rows, *(self.kept(f"{TO_EMBEDDING}.{k}") for k in ("weight", "bias"))
+        )
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        logits = super().logits(hidden)
+        return (
+            logits[:, : self.shape.vocab_size] if self.shape.vocab_size % ROWS_PER_TILE else logits
+        )
+
+    def read(self, hidden: Tensor, norm: str, *names: str) -> list[Tensor]:
+        inputs = self.norm(hidden, norm)
+        constant = self.kept(f"{norm}.weight.scales"), self.kept("zeros")
+        scales = constant if self.rotated else self._measure(inputs)
+        return [self._multiply(inputs, name, scales) for name in names]
+
+    def linear(self, inputs: Tensor, name: str) -> Tensor:
+        return self._multiply(inputs, name, self._measure(inputs))
+
+    def _measure(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
+        if inputs.dim() == 2 or not self.options.mode.rounds_inputs:  # nothing will read them
+            return self.kept("zeros"), self.kept("zeros")
+        length = inputs.shape[1]
+        return input_scales(inputs, length * ((length + self.chunk - 2) // self.chunk))
+
+    def _multiply(self, inputs: Tensor, name: str, input_scales: tuple[Tensor, Tensor]) -> Tensor:
+        weight, sums, scales, bias = (
+            self.kept(f"{name}.{kind}") for kind in ("weight", "sums", "scales", "bias")
+        )
+        rest = scales, inputs.shape[-1] // len(scales), bias
+        if self.options.mode.rounds_inputs:
+            return VULKAN.linear_dq8ca_q4gsw(inputs, *input_scales, weight, sums, *rest)
+        return VULKAN.linear_q4gsw(inputs, weight, *rest)
+
+    def norm(self, inputs: Tensor, name: str) -> Tensor:
+        return VULKAN.rms_norm(inputs, self.gain(name), self.shape.norm_eps)
+
+    def position(self, start: int, length: int) -> Position:
+        return Position(start, *(self.kept(n).narrow(0, start, length) for n in ("cos", "sin")))
+
+    def rotate(self, query: Tensor, key: Tensor, position: Position) -> tuple[Tensor, Tensor]:
+        return VULKAN.apply_rotary_emb(query, key, position.cos, position.sin)
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, layer: int, position: Position
+    ) -> Tensor:
+        keys, values = self.remember(key, value, layer, position.start)
+        return torch.ops.llama.custom_sdpa(query, keys, values, position.start, None, 0, True)
+
+
+@torch.library.custom_op("nbhelpers::input_scales", mutates_args=())
+def input_scales(inputs: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
+    """Each of the first `tokens` tokens' scale and zero point.
+
+    It is opaque at first, because the exporter assumes two tokens or more, and would drop the
+    slice as one that does nothing.
+    """
+    raise NotImplementedError("This operator only stands in while a graph is traced.")
+
+
+@input_scales.register_fake
+def _scale_shapes(inputs: Tensor, _tokens: int) -> tuple[Tensor, Tensor]:
+    return inputs.new_empty(inputs.shape[:2]), inputs.new_empty(inputs.shape[:2], dtype=torch.int8)
+
+
+class SpellOutInputScales(PassBase):
+    def call(self, graph_module: torch.fx.GraphModule) -> PassResult:
+        graph, opaque = graph_module.graph, EDGE.nbhelpers.input_scales.default
+        for node in graph.find_nodes(op="call_function", target=opaque):
+            inputs, tokens = node.args
+            floats: Any = inputs.meta["val"]
+            with graph.inserting_before(node):
+                first = add_node(node, EDGE.aten.slice_copy.Tensor, floats, inputs, 1, 0, tokens)
+            node.target = EDGE.torchao.choose_qparams_affine.default
+            per_token, int8 = [1, 1, floats.shape[-1]], (torch.int8, -128, 127)
+            node.args = (first, "ASYMMETRIC", per_token, *int8, None, None, torch.int8)
+        graph_module.recompile()
+        return PassResult(graph_module, True)
