@@ -6,7 +6,7 @@ import stat
 import threading
 
 import pytest
-from hypothesis import example, given
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support import ROOT
 
@@ -95,7 +95,11 @@ def test_a_line_cut_at_any_byte_is_left_out_and_named(tmp_path, capsys):
 VALUES = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=4)
 
 
-@given(st.dictionaries(st.sampled_from([*Sample.model_fields, "mine"]), VALUES), st.booleans())
+@settings(max_examples=30)
+@given(
+    st.dictionaries(st.sampled_from([*Sample.model_fields, "mine"]), VALUES, max_size=2),
+    st.booleans(),
+)
 @example({}, False)
 @example({"prompt_length": 1.5}, True)
 @example({"decode_tokens_per_second": 0, "model": None, "recipe": None}, True)

@@ -131,6 +131,14 @@ def test_a_run_that_ends_after_anothers_export_does_not_put_the_old_one_back(wor
     assert (len(summary_of(workspace)["programs"]), summary_of(workspace)["runs"]) == (1, [])
 
 
+def test_the_builds_needs_are_checked_before_an_export_even_without_01(workspace, tmp_path):
+    (tmp_path / "empty").mkdir()
+    executed = sorted(workspace.root.glob("runs/*/*.ipynb"))
+    with pytest.raises(CookbookError, match="llama_main"):
+        pipeline.run(workspace.root, {"runner": str(tmp_path / "empty")}, ["export", "build"])
+    assert sorted(workspace.root.glob("runs/*/*.ipynb")) == executed
+
+
 def test_pack_refuses_a_damaged_file_whose_time_stamp_was_kept(workspace, notes, tmp_path):
     path = notes.model().weights_path
     before = path.stat()

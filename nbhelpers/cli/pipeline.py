@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from nbhelpers import parameters
+from nbhelpers import build, checklist, parameters
 from nbhelpers._core.console import STATUS_FILE_VARIABLE, shorten
 from nbhelpers._core.errors import CookbookError, unknown_name
 from nbhelpers.cli import report
@@ -25,6 +25,7 @@ from nbhelpers.notes import (
     notebook_name,
     notebook_path,
 )
+from nbhelpers.target import connect
 from nbhelpers.workspace import Json, Workspace, unique_name
 
 RESERVED = ("workspace", "run_id")
@@ -76,6 +77,8 @@ def run(
     done: list[str] = []
     failure = "The run was interrupted."
     try:
+        if steps[:2] == ["export", "build"]:
+            _check_the_builds_needs(own, values)
         for step in steps:
             print(f"{notebook_name(step)} ...", flush=True)
             start = time.monotonic()
@@ -129,6 +132,14 @@ def execute(
     except DeadKernelError:
         problem = "Its kernel died, most likely out of memory. Close other programs and try again."
     raise CookbookError(f"{notebook_name(step)}: {problem}\nExecuted notebook: {shorten(executed)}")
+
+
+def _check_the_builds_needs(notes: Notes, values: Json) -> None:
+    """01 does this, so that no export is waited for in vain. This run leaves 01 out."""
+    given = defaults("build") | values
+    device = connect(given["target"] or notes.target_of("setup"))
+    options = [given[name] for name in ("runner", "checkout", "ndk", "host_vulkan")]
+    checklist.require(build.check_needs(notes.workspace, device, *options))
 
 
 def _from_here(path: Path) -> str:
