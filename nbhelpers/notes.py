@@ -85,7 +85,8 @@ class Notes:
             for later in STEPS[STEPS.index(step) + 1 :]:
                 self.drop(later)
         write_json(self.folder / f"{step}.json", note)
-        self._forget_failure(step)
+        if (failure := self.failure()) and failure["step"] == step:
+            self.drop("failure")
 
     def drop(self, step: str) -> None:
         (self.folder / f"{step}.json").unlink(missing_ok=True)
@@ -96,10 +97,6 @@ class Notes:
 
     def set_failure(self, step: str, error: str) -> None:
         write_json(self.folder / "failure.json", {"step": step, "error": error})
-
-    def _forget_failure(self, step: str) -> None:
-        if (failure := self.failure()) and failure["step"] == step:
-            self.drop("failure")
 
     def model(self) -> "Model":
         from nbhelpers.model import Model

@@ -203,3 +203,8 @@ def test_variants_of_a_recipe_are_named_and_none_is_beaten_on_unknown_quality():
         "lean · xnnpack · host · 4w",
     ]
     assert table["unbeaten"].all()
+
+
+def test_a_failed_measurement_is_not_pooled_with_a_later_right_one():
+    samples = [*taken("old-driver", 100, check="failed"), *taken("new-driver", 100)]
+    assert statistics.summarize(pd.DataFrame(samples))["check"].tolist() == ["failed", "passed"]

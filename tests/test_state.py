@@ -79,10 +79,11 @@ def test_a_notebook_opened_too_early_names_all_that_must_run_first(tmp_path):
         step.deployments()
 
 
-def test_the_report_has_its_date_its_question_and_why_the_answer_stopped(finished):
-    page = (finished / "report.html").read_text()
+def test_the_report_has_its_date_its_question_and_why_the_answer_stopped(workspace):
+    main(["report", "--workspace", str(workspace.root)])
+    page = (workspace.root / "report.html").read_text()
     assert f"Question: {tiny.QUESTION}\nAnswer: {tiny.ANSWER}" in page
-    assert "stopped by: eos" in page and summary_of(Workspace(finished))["time"] in page
+    assert "stopped by: eos" in page and summary_of(workspace)["time"] in page
 
 
 def assert_no_earlier_answer(workspace, error):
@@ -146,7 +147,7 @@ def test_pack_refuses_a_damaged_file_whose_time_stamp_was_kept(workspace, notes,
         file.seek(before.st_size // 2)
         file.write(bytes(1000))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
-    with pytest.raises(CookbookError, match=f"{path.name} is damaged, so nothing was packed"):
+    with pytest.raises(CookbookError, match=f"{path.name} is damaged"):
         pack.pack(workspace, tmp_path / "class.zip")
     assert not list(tmp_path.glob("*class.zip*"))
 

@@ -158,6 +158,11 @@ def test_a_cell_is_measured_anew_when_its_files_change_or_its_check_failed(grid,
         return next(iter(sweep._measurement_ids(workspace, cells, again=False)))
 
     assert id_with("old") == id_with("old") != id_with("retrained")
+    old = id_with("old")
+    Notes(workspace, old).put("compare", {"facts": {}})
+    (second,) = sweep._measurement_ids(workspace, cells, again=True)
+    Notes(workspace, second).put("build", {"facts": {}})  # and then it was killed
+    assert old != second == id_with("old")
     for problem in ("Some answers failed their check.", None):
         Notes(workspace, id_with("old")).put("compare", {"facts": {"problem": problem}})
         assert sweep._is_done(workspace, id_with("old")) == (problem is None)

@@ -12,6 +12,7 @@ from nbhelpers.notes import FOUNDATIONS, Notes
 from nbhelpers.workspace import (
     FORMAT,
     RECORD,
+    Artifact,
     Json,
     Workspace,
     file_sha256,
@@ -56,14 +57,10 @@ def _verified_files(workspace: Workspace) -> Json:
     files = {}
     records = [path for kind in KINDS for path in workspace.root.glob(f"{kind}/[!.]*/{RECORD}")]
     for record in Progress(sorted(records), desc="Verifying"):
-        for name, entry in read_json(record)["files"].items():
-            path = record.parent / name
-            if not path.is_file() or file_sha256(path) != entry["sha256"]:
-                raise CookbookError(
-                    f"{workspace.relative(path)} is damaged, so nothing was packed. Delete "
-                    f"{workspace.relative(record.parent)}, and run the notebooks again."
-                )
-            files[workspace.relative(path)] = entry
+        artifact = Artifact(record.parent, read_json(record))
+        artifact.verify()
+        for name, entry in artifact.record["files"].items():
+            files[workspace.relative(record.parent / name)] = entry
         entry = {"bytes": record.stat().st_size, "sha256": file_sha256(record)}
         files[workspace.relative(record)] = entry
     return files

@@ -22,7 +22,7 @@ from nbhelpers.cli.grid import Cell, check_grid, read_grid
 from nbhelpers.compare import results
 from nbhelpers.notes import Notes
 from nbhelpers.target import HOST, adb
-from nbhelpers.workspace import Json, Workspace, digest, read_json, write_json
+from nbhelpers.workspace import Json, Workspace, digest
 
 _stopping = threading.Event()
 
@@ -94,12 +94,12 @@ def _measurement_ids(workspace: Workspace, cells: list[Cell], again: bool) -> di
     ids = {}
     for cell in cells:
         files = Notes(workspace, _export_id(cell)).facts("export")["programs"]
-        key = digest([cell.values, files])[:12]
-        counter = workspace.root / "sweeps" / f"{key}.json"
-        take = read_json(counter)["take"] if counter.exists() else 1
-        if again and Notes(workspace, f"sweep-{key}-{take}").get("compare"):
-            write_json(counter, {"take": (take := take + 1)})
-        ids[f"sweep-{key}-{take}"] = cell
+        key, take = f"sweep-{digest([cell.values, files])[:12]}", 1
+        while Notes(workspace, f"{key}-{take + 1}").folder.exists():
+            take += 1
+        if again and Notes(workspace, f"{key}-{take}").get("compare"):
+            take += 1
+        ids[f"{key}-{take}"] = cell
     return ids
 
 

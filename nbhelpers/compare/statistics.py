@@ -54,25 +54,27 @@ def unthrottled(samples: pd.DataFrame) -> pd.DataFrame:
     return samples if hot.all() else samples[~hot]
 
 
-def _agree(these: pd.DataFrame, those: pd.DataFrame) -> bool:
-    def apart(one: pd.Series, other: pd.Series) -> bool:
-        return noise(one)[0] > noise(other)[1] and one.median() > other.median() * (1 + DRIFT)
-
-    return these["check"].eq("failed").any() == those["check"].eq("failed").any() and not any(
-        apart(these[column], those[column]) or apart(those[column], these[column])
-        for column in (*RATES.values(), "peak_rss_mib")
-    )
-
-
 def _pools(samples: pd.DataFrame) -> list[pd.DataFrame]:
     """One configuration's samples, with measurements together only where they agree."""
-    pools: list[list[pd.DataFrame]] = []
-    for _, taken in samples.groupby("measurement_id", dropna=False, sort=False):
-        if pool := next((pool for pool in pools if _agree(pool[0], taken)), None):
-            pool.append(taken)
-        else:
-            pools.append([taken])
-    return [pd.concat(pool) for pool in pools]
+    founders: list[np.ndarray] = []  # for each pool, the figures of its first measurement
+    pools: list[list[int]] = []
+    columns = samples[[*RATES.values(), "peak_rss_mib"]].assign(failed=samples["check"] == "failed")
+    for _, taken in columns.groupby(samples["measurement_id"], dropna=False, sort=False):
+        failed = taken.pop("failed").any()
+        figures = [(*noise(values), values.median()) for _, values in taken.items()]
+        ours = np.array([*figures, [failed] * 3], float).T
+        alike = (n for n, theirs in enumerate(founders) if not _apart(ours, theirs))
+        if (number := next(alike, len(pools))) == len(pools):
+            founders.append(ours)
+            pools.append([])
+        pools[number] += list(taken.index)
+    return [samples.loc[pool] for pool in pools]
+
+
+def _apart(one: np.ndarray, other: np.ndarray) -> bool:
+    """Each has three rows: the lows, highs and medians of its figures."""
+    orders = ((one, other), (other, one))
+    return any(((a[0] > b[1]) & (a[2] > b[2] * (1 + DRIFT))).any() for a, b in orders)
 
 
 def _row(pool: pd.DataFrame, apart: bool) -> dict[str, object]:
@@ -95,7 +97,8 @@ def summarize(samples: pd.DataFrame) -> pd.DataFrame:
     samples = with_all_fields(samples).query("error.isna()")
     if samples.empty:
         raise CookbookError("Every stored sample is a failure. `--csv FILE` writes their causes.")
-    samples = samples.assign(fp16=samples["fp16"].eq(True))
+    used = [*CONFIGURATION, *(RATES | MEDIANS).values(), "measurement_id", "check", "throttled"]
+    samples = samples[used].assign(fp16=samples["fp16"].eq(True)).reset_index(drop=True)
     groups = [_pools(each) for _, each in samples.groupby(CONFIGURATION, dropna=False, sort=False)]
     table = pd.DataFrame([_row(pool, len(pools) > 1) for pools in groups for pool in pools])
     table["weights_gb_per_s"] = table["weight_bytes"] * table["decode"] / 1e9

@@ -20,7 +20,7 @@ from nbhelpers.run.generate import Deployment
 from nbhelpers.run.runlog import Metrics, with_rates
 from nbhelpers.serve.access import KEY_VARIABLE, api_key, is_loopback
 from nbhelpers.target import HOST, Host
-from nbhelpers.workspace import Json
+from nbhelpers.workspace import Json, unique_name
 
 # Each request opens differently, so that a server cannot reuse an earlier prefill.
 QUESTION = "{number}. Write a long story about a lighthouse keeper and a storm."
@@ -170,6 +170,7 @@ def measure(
     verdicts = iter(_verdicts(replies, deployment))
     counts = [count for reply in (warm_up, *replies) if (count := reply.metrics["prompt_tokens"])]
     shared = {**origin, "prompt_length": median_low(counts) if counts else None}
+    shared["measurement_id"] = unique_name()
     return [
         results.new_sample(**shared, generation_length=max_tokens, concurrency=clients)
         | (
