@@ -228,7 +228,7 @@ class _TextLoader(yaml.BaseLoader):
 
 def _refuse_cut_text(name: str, node: Any) -> None:
     """YAML ends unquoted text at ` #`. That is surely a comment only after a name, as `# ...`."""
-    if isinstance(node, yaml.ScalarNode) and not node.style:
+    if node.id == "scalar" and not node.style:
         doubtful = re.compile(r" +#" if name in PROSE else r" +#\S")
         is_text = KINDS.get(name) in (text, filled_text, existing_path)
         if is_text and doubtful.match(node.end_mark.buffer, node.end_mark.pointer):
