@@ -24,7 +24,7 @@ OURS, UNCACHED, THEIRS = "nbhelpers", "nbhelpers, no reuse", "llama-server"
 
 def forget(api):
     """Put other text in the server's one cache."""
-    api.client.completions.create(model=api.model, prompt="Other text", max_tokens=1)
+    api.client.post("/completions", body={"prompt": "Other text", "max_tokens": 1}, cast_to=object)
 
 
 def ask(api, messages, tokens):

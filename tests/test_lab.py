@@ -150,13 +150,14 @@ def test_the_chat_box_clears_remembers_starts_afresh_and_stops_the_server(lab):
     assert transcript.inner_text().count("> ") == 2
     page.get_by_role("button", name="New chat").click()
     expect(transcript).to_have_text("")
-    box.fill(tiny.FOLLOW_UP)
+    box.fill(tiny.SPLIT_QUESTION)
     page.get_by_role("button", name="Send").click()
-    fresh = Endpoint(f"http://127.0.0.1:{port}/v1").stream(
-        [{"role": "user", "content": tiny.FOLLOW_UP}], 200
-    )
-    assert fresh.text != tiny.FOLLOW_UP_ANSWER
-    expect(transcript).to_contain_text(fresh.text)
+    expect(transcript).to_contain_text(tiny.SPLIT_QUESTION)
+    expect(page.get_by_role("button", name="Send")).to_be_enabled()
+    # The server's cache shows that the box sent this question alone.
+    alone = [{"role": "user", "content": tiny.SPLIT_QUESTION}]
+    usage = Endpoint(f"http://127.0.0.1:{port}/v1").stream(alone, 1).usage
+    assert usage.prompt_tokens_details.cached_tokens == usage.prompt_tokens - 1
     page.get_by_role("button", name="Stop the server").click()
     expect(page.get_by_role("button", name="Stop the server")).to_be_disabled()
     assert free_port(port) == port
