@@ -14,7 +14,7 @@ _LEVEL = r"(?P<level>[VDIWEFA])"
 # In a merged log this starts in the middle of the generated text. The Python runtime has no levels.
 _RUNNER = re.compile(
     rf"(?:{_LEVEL}(?: (?:[\d:.]{{8,15}} )?(?:executorch|tokenizers):|\d{{4}} [\d:.]+ +\d+ )|\[)"
-    r"\w+\.\w+:\d+\] ?|^(?=PyTorchObserver )"
+    r"\w+\.\w+:\d+\] ?|(?=PyTorchObserver )"
 )
 _LOGCAT = [
     # threadtime, long and Android Studio's
@@ -58,9 +58,8 @@ class Line:
 
     @property
     def quoted(self) -> str:
-        return " ".join((self.text if self.before_answer else self.joined[1]).split())[:500].rstrip(
-            "."
-        )
+        text = self.text if self.before_answer else self.joined[1]
+        return " ".join(text.split())[:500].rstrip(".")
 
     def search(self, pattern: str) -> re.Match[str] | None:
         texts = [self.text[:MAX_MESSAGE]] if self.before_answer else self.joined
@@ -87,11 +86,7 @@ def split(log: str) -> list[Line]:
             lines.append(Line(level, text[header.end() :], pid, before_answer=informs))
         elif (index > summary or not lines[-1].rest) and (system := _SYSTEM.search(text)):
             lines.append(Line("E", text[system.end() :]))
-        elif (
-            bare
-            and re.search(r"(?i)error|fail", text)
-            and not lines[-1].text.startswith("terminat")
-        ):
+        elif bare and re.match(r"(?i)(?! *what\(\)).*(?:error|fail)", text):
             lines.append(Line("E", text))
         else:
             lines[-1].rest.append(text)

@@ -57,12 +57,6 @@ CAUSES = (
         "Use the tokenizer of the model that was exported.",
     ),
     Meaning(
-        "missing_prompt_file",
-        r"Failed to (?:open|read) prompt file",
-        "The prompt file could not be read.",
-        "Check --prompt_file.",
-    ),
-    Meaning(
         "chunk_off_by_one",
         r"resize a (?:bounded|static) tensor with a maximum capacity of (\d+) elements to (\d+)",
         "The file takes {0} tokens in one call, but declares more, so the runner sent {1}.",
