@@ -3,4 +3,4 @@ cmake_minimum_required(VERSION 3.0.2)
 
 add_library(kernels STATIC kernel.cpp)
 target_compile_options(kernels PRIVATE -std=c++20)
-target_include_directories(kernels PRIVATE ${TORCH_INCLUDE_DIRS})
+target_include_directories(kernels PRIVATE ${TORCH_INCLUDE_DIRS} ../own_c10)
