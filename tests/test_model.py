@@ -17,7 +17,7 @@ from executorch.examples.models.llama.model_args import ModelArgs
 from huggingface_hub import constants, hf_api
 from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
-from support import ROOT, TINY, last_executed, nbhelpers, outputs_of
+from support import ROOT, last_executed, nbhelpers, outputs_of
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from nbhelpers import export
@@ -25,6 +25,7 @@ from nbhelpers._core.errors import CookbookError
 from nbhelpers.export.foreign import check_foreign
 from nbhelpers.model import Model, convert, fetch, import_tokenizer, look_up, prepare, shape
 from nbhelpers.model.transformer import final_hidden
+from nbhelpers.notes import Notes
 from nbhelpers.run.generate import Deployment
 from nbhelpers.run.runner import Runner
 from nbhelpers.target import connect
@@ -337,28 +338,27 @@ def test_a_trained_qwen3_is_converted_with_its_answer(tiny_qwen3, space):
     assert chosen[len(prompt) - 1 :].tolist() == [*answer, 1]
 
 
-def test_our_own_file_is_taken_back_here_and_in_another_workspace(notes, tiny_model, tmp_path):
-    own = next(program for program in notes.programs() if program.backend == "xnnpack")
+def test_our_own_file_is_known_by_its_content(notes, tmp_path):
+    own = notes.programs()[0]
     copy = shutil.copy(own.path, tmp_path / "copy.pte")
     assert export.adopt(notes.workspace, str(copy), "").artifact.folder == own.artifact.folder
-    given = ("-p", "pte", own.path, "-p", "tokenizer", own.tokenizer.path)
-    nbhelpers(
-        "run",
-        "--only",
-        "setup,export,build,deploy",
-        "--workspace",
-        tmp_path / "w",
-        *given,
-        *TINY[3:],
-    )
-    (run, *_) = json.loads((tmp_path / "w" / "summary.json").read_text())["runs"]
-    assert (run["text"], run["recipe"]) == (tiny.ANSWER, "imported")
-    assert not (tmp_path / "w" / "models").exists()
     with own.path.open("r+b") as file:
         file.seek(own.bytes // 2)
-        file.write(bytes(4096))
+        file.write(b"damage")
     with pytest.raises(CookbookError, match="damaged"):
         export.adopt(notes.workspace, str(own.path), str(own.tokenizer.path))
+
+
+def test_our_own_file_answers_in_another_workspace_with_no_model_converted(notes, tmp_path):
+    own = next(program for program in notes.programs() if program.backend == "xnnpack")
+    space = Workspace(tmp_path / "other")
+    given = ("-p", "pte", own.path, "-p", "tokenizer", own.tokenizer.path)
+    nbhelpers("run", "--only", "setup,export", "--workspace", space.root, *given)
+    (program,) = Notes(space).programs()
+    deployment = Deployment(space, connect("host"), Runner(), program, cpu_threads=1)
+    run = deployment.generate(program.tokenizer.chat_prompt(tiny.QUESTION), max_new_tokens=20)
+    assert (run.text, run.origin["model"]) == (tiny.ANSWER, "tiny")
+    assert not space.artifacts("models")
 
 
 @pytest.mark.parametrize(
@@ -375,7 +375,7 @@ def test_a_file_must_stop_where_its_tokenizer_ends_a_turn(space, stops, rows, me
 
     def check(stops, rows):
         metadata = {"use_kv_cache": True, "get_max_seq_len": 64, "get_eos_ids": stops}
-        contents = {"backends": ["xnnpack"], "forces_fp16": False, "vocab_size": rows}
+        contents = {"backends": ["xnnpack"], "vocab_size": rows}
         check_foreign("a.pte", contents | {"metadata": metadata}, tokenizer)
 
     check([2], 272)

@@ -11,7 +11,16 @@ from nbhelpers.backends import BACKENDS
 from nbhelpers.export.program import FILE_NAME, Program
 from nbhelpers.model import Tokenizer, import_tokenizer
 from nbhelpers.model.tokenizer_import import require_fit
-from nbhelpers.workspace import Json, Workspace, file_sha256, require_disk, tool_versions
+from nbhelpers.workspace import (
+    RECORD,
+    Artifact,
+    Json,
+    Workspace,
+    file_sha256,
+    read_json,
+    require_disk,
+    tool_versions,
+)
 
 
 def adopt(workspace: Workspace, pte: str, tokenizer_file: str) -> Program:
@@ -19,23 +28,30 @@ def adopt(workspace: Workspace, pte: str, tokenizer_file: str) -> Program:
     path = Path(pte).expanduser()
     if not path.is_file():
         raise CookbookError(f"There is no .pte at {pte}. Check the path.")
-    content = file_sha256(path)
+    content, home, recorded = file_sha256(path), path.resolve().parent, {}
+    if home.parent.name == "programs" and (home / RECORD).is_file():  # in some workspace
+        (artifact := Artifact(home, read_json(home / RECORD))).verify()
+        recorded = artifact.facts
     for own in workspace.artifacts("programs"):
         if own.facts["recipe"] != "imported" and own.sha256(FILE_NAME) == content:
             program = Program.open(workspace, workspace.relative(own.folder))
             given = Path(tokenizer_file).expanduser() if tokenizer_file else program.tokenizer.path
             if given.is_file() and file_sha256(given) == file_sha256(program.tokenizer.path):
                 return program
-        elif own.folder == path.resolve().parent:
-            own.verify()
     if not tokenizer_file:
         raise CookbookError("With `pte`, also set `tokenizer` to its tokenizer.json or .model.")
     tokenizer = import_tokenizer(workspace, Path(tokenizer_file).expanduser())
     folder = workspace.relative(tokenizer.artifact.folder)
-    facts = {"model": path.stem, "recipe": "imported", "tokenizer": folder}
+    facts = {"model": recorded.get("model", path.stem), "recipe": "imported", "tokenizer": folder}
 
     def build(folder: Path) -> Json:
         contents = workspace.in_worker("Reading", partial(_read, path.resolve()))["contents"]
+        # We force fp16 only on rotated weights, with which it is right.
+        if contents["forces_fp16"] and not recorded:
+            raise CookbookError(
+                f"{shorten(path)} was exported with --vulkan-force-fp16, which can give wrong text "
+                "with no error. Export it without that flag."
+            )
         check_foreign(shorten(path), contents, tokenizer)
         require_disk(folder, path.stat().st_size, "A copy of the file")
         shutil.copyfile(path, folder / FILE_NAME)
@@ -59,11 +75,6 @@ def check_foreign(name: str, contents: Json, tokenizer: Tokenizer) -> None:
         raise CookbookError(f"{name} is for {found}. Export it for Vulkan or XNNPACK.")
     if not metadata.get("use_kv_cache") or "get_max_seq_len" not in metadata:
         raise CookbookError(f"{name} has no KV cache. Export it with -kv.")
-    if contents["forces_fp16"]:
-        raise CookbookError(
-            f"{name} was exported with --vulkan-force-fp16, which can give wrong text with no "
-            "error. Export it without that flag."
-        )
     require_fit(tokenizer, contents["vocab_size"])
     stops, added = metadata.get("get_eos_ids") or [], tokenizer.backend.get_added_tokens_decoder()
     endings = [i for i in added if re.search("end|eo[smt]|</s>", added[i].content)]

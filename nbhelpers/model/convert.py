@@ -111,7 +111,7 @@ def merge_adapter(net: Any, checkpoint: Checkpoint) -> Any:
 def _load(checkpoint: Checkpoint, shape: Shape) -> Any:
     from transformers import AutoModelForCausalLM, LlamaConfig, LlamaForCausalLM
 
-    options = {"output_loading_info": True, "ignore_mismatched_sizes": True}
+    options: Json = {"output_loading_info": True, "ignore_mismatched_sizes": True}
     with checkpoint.opened() as folder:
         if checkpoint.is_meta:
             config = LlamaConfig(
