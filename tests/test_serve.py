@@ -9,7 +9,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -19,6 +19,7 @@ import pytest
 import tiny
 import tokenizers
 from executorch.examples.llm_server.python.errors import APIError
+from executorch.examples.llm_server.python.worker_client import spawn_worker
 from hypothesis import given
 from hypothesis import strategies as st
 from support import (
@@ -43,6 +44,9 @@ from nbhelpers.serve.options import ChatOptions, Job
 from nbhelpers.serve.tool_calls import Chat
 from nbhelpers.target import connect
 from nbhelpers.workspace import Workspace
+
+# The official client marks /v1/completions as deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated:DeprecationWarning")
 
 KEY = "sk-test-0123456789"
 UNTAUGHT = "Spell hello 99 there."
@@ -409,6 +413,19 @@ def test_the_model_stays_loaded_survives_leaving_clients_and_comes_back_if_kille
     resident.kill()
     wait_until(lambda: is_gone(resident))
     assert curl(server) == tiny.ANSWER
+
+
+def test_the_hosts_worker_drops_a_cancelled_request_and_no_other(finished):
+    program, stats = Notes(Workspace(finished)).deployments()[0].program, []
+    job = Job(prompt=program.tokenizer.chat_prompt(tiny.QUESTION), max_tokens=3).model_dump_json()
+    where = finished, program.artifact.folder
+    argv = process.python_module("nbhelpers.serve.host_worker", *where, "1")
+    with closing(spawn_worker(argv)) as worker:
+        cancelled = worker.reserve_request()
+        worker.stop()
+        worker.generate(job, None, None, stats.append, cancelled)
+        worker.generate(job, None, None, stats.append)
+    assert [(s.num_generated_tokens, s.reused_prompt_tokens) for s in stats] == [(0, 0), (3, 0)]
 
 
 def test_it_stays_on_loopback_unless_it_has_a_key(server, workspace):

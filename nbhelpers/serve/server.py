@@ -109,7 +109,7 @@ class Routes:
         if self._deployment.runner.artifact:
             refuse_what_it_lacks(options)
         limit = min(options.max_tokens, program.context_length - program.count_prompt(prompt))
-        job = Job(**dict(options, model=self._model, prompt=prompt, max_tokens=limit))
+        job = Job.model_validate(dict(options, model=self._model, prompt=prompt, max_tokens=limit))
         if not self.runtime.healthy:  # the worker's process has died
             self.runtime.close_worker()
             self.runtime = self._start_worker()
