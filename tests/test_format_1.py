@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 import tiny
-from support import ROOT, TINY, nbhelpers
+from support import ROOT, nbhelpers
 
 from nbhelpers import profile
 from nbhelpers.cli import main, pack
@@ -26,7 +26,7 @@ def stored(tmp_path):
 def deploy(workspace):
     """Run 04, and see that it answers from the stored files with no new one."""
     before = sorted(workspace.root.glob("programs/*")), sorted(workspace.root.glob("weights/*"))
-    nbhelpers("run", "--workspace", workspace.root, "--only", "deploy", *TINY[3:])
+    nbhelpers("run", "--workspace", workspace.root, "--only", "deploy", "-p", "cpu_threads", "1")
     summary = json.loads((workspace.root / "summary.json").read_text())
     (chat,) = [run for run in summary["runs"] if run["name"] == "chat"]
     assert (summary["status"], chat["text"], chat["check"]) == ("ok", tiny.ANSWER, "passed")
