@@ -61,6 +61,7 @@ def start(arguments, stack):
         server = launch.Server([*command, "--port", str(port)], port, workspace.new_log(name))
         stack.callback(server.stop)
         endpoints[name] = client.Endpoint(server.base_url)
+        ask(endpoints[name], [{"role": "user", "content": "Tell me a story."}], 8)  # a warm-up
     return endpoints
 
 
