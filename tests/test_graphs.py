@@ -83,7 +83,7 @@ def test_both_files_of_each_architecture_give_transformers_logits(tmp_path, arch
 @pytest.fixture(scope="module")
 def calibrated():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(calibration, "ONE_TABLE_COST", 100)  # random weights tell nothing of that
+        patch.setattr(calibration, "ONE_TABLE_NATS", 100)  # random weights tell nothing of that
         rows = torch.randint(384, (16, 64), generator=torch.Generator().manual_seed(0))
         return calibration.calibrate(EVERY_SWITCH, random_weights(EVERY_SWITCH), rows, 32, 32)
 

@@ -116,4 +116,5 @@ def _metadata(shape: Shape, options: Options, chunk: int) -> Json:
         "use_kv_cache": True,
         "use_sdpa_with_kv_cache": True,
         "enable_dynamic_shape": True,
+        **({"fp16_is_safe": True} if options.fp16 else {}),  # for `adopt`: the weights are rotated
     }

@@ -5,6 +5,7 @@ fitted to the inputs that the already quantized layers give it.
 """
 
 from collections.abc import Mapping
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -20,7 +21,7 @@ from nbhelpers.quantize.integers import TO_EMBEDDING, Quantized, Rounded
 from nbhelpers.quantize.rotate import random_rotation, rotate_block
 
 DOWN_BALANCE = 0.25  # the down projection's inputs are not rotated, so they keep their outliers
-ONE_TABLE_COST = 1.1  # the most by which sharing a table may multiply the divergence
+ONE_TABLE_SHARE, ONE_TABLE_NATS = 0.05, 0.002  # what sharing a table may add to the divergence
 
 
 def calibrate(
@@ -46,7 +47,8 @@ def calibrate(
         shared = stored | _fit_embedding(stored, weights["tok_embeddings.weight"], both.rotation)
         sample, exact = tokens[:6], Transformer(shape, weights)
         own, one = (_error(exact, Rounded(shape, s, False, True), sample) for s in (stored, shared))
-        return shared if one <= ONE_TABLE_COST * own else stored
+        print(f"KL with two tables {own:.4f}, and with one {one:.4f}")  # for the log
+        return shared if one - own <= ONE_TABLE_SHARE * own + ONE_TABLE_NATS else stored
     return stored
 
 
@@ -128,4 +130,4 @@ def _fit_embedding(stored: dict[str, Tensor], table: Tensor, rotation: Tensor) -
 
 def _error(exact: Transformer, rounded: Transformer, tokens: Tensor) -> float:
     rows = zip(exact.hidden(tokens), rounded.hidden(tokens), strict=True)
-    return sum(float(divergence(exact.logits(a), rounded.logits(b)).mean()) for a, b in rows)
+    return fmean(float(divergence(exact.logits(a), rounded.logits(b)).mean()) for a, b in rows)
