@@ -90,7 +90,7 @@ def tiny_model(made_once):
 
 @pytest.fixture(scope="session")
 def tiny_qwen3(made_once):
-    return made_once("tiny-qwen3", tiny.train_qwen3)
+    return made_once("tiny-qwen3", tiny.train_briefly)
 
 
 @pytest.fixture(scope="session")
@@ -103,7 +103,7 @@ def finished(made_once, tiny_model):
     """A workspace after the main job, at a path that trips upstream's exporter. Read-only."""
 
     def run(folder):
-        nbhelpers("run", "--model", tiny_model, "--workspace", folder, *TINY)
+        nbhelpers("run", "--lessons", "--model", tiny_model, "--workspace", folder, *TINY)
 
     return made_once("wörk space 8da4w int8", run)
 

@@ -468,7 +468,16 @@ def test_a_hub_adapter_and_its_base_are_fetched_sparingly_and_work_offline(hub, 
 
 
 def test_01_shows_the_float_answer_and_runs_again_offline(hub, tmp_path, space):
-    command = ("run", "--only", "setup", "--model", "test/open", "--workspace", space.root)
+    command = (
+        "run",
+        "--lessons",
+        "--only",
+        "setup",
+        "--model",
+        "test/open",
+        "--workspace",
+        space.root,
+    )
     nbhelpers(*command)
     executed = last_executed(space.root, "01_setup")
     assert tiny.ANSWER in outputs_of(executed) and '"stderr"' not in executed.read_text()

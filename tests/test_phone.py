@@ -45,14 +45,16 @@ def test_the_main_job_runs_the_cpu_file_on_the_phone_and_wrong_sums_fail_it(
     root, cpu_file = notes.workspace.root, notes.programs()[1].path
     (phone.data / "someone-elses").touch()
     options = ("--workspace", root, "--target", phone.serial, "-p", "cpu_threads", "1")
-    nbhelpers("run", "--only", "build,deploy,profile", "-p", "runner", android_runners, *options)
+    steps = ("--only", "build,deploy,profile", "--lessons")
+    nbhelpers("run", *steps, "-p", "runner", android_runners, *options)
     summary = json.loads((root / "summary.json").read_text())
     runs = {run["name"]: run for run in summary["runs"]}
     assert (runs["chat"]["text"], runs["chat"]["backend"]) == (tiny.ANSWER, "xnnpack")
     assert {(run["target"], run["check"]) for run in runs.values()} == {(phone.serial, "passed")}
     traced = summary["profile"]
     assert (traced["backend"], traced["target"]) == ("xnnpack", phone.serial)
-    assert "Mali-G715" in outputs_of(last_executed(root, "04_deploy"))
+    page = outputs_of(last_executed(root, "04_deploy"))
+    assert "Mali-G715" in page and "PyTorchObserver" in page  # the last is from adbutils' own call
 
     # A phone that computes nonsense and exits 0: reverse the bytes of the output layer.
     content = bytearray(cpu_file.read_bytes())
@@ -62,7 +64,7 @@ def test_the_main_job_runs_the_cpu_file_on_the_phone_and_wrong_sums_fail_it(
     assert swapped in content
     (phone.state / "miscomputed.pte").write_bytes(content.replace(swapped, swapped[::-1]))
     result = nbhelpers("run", "--only", "deploy", *options, expect=1)
-    assert "failed their check" in result.stderr
+    assert "failed its check" in result.stderr
     summary = json.loads((root / "summary.json").read_text())
     assert summary["status"] == "failed"
     assert {(run["backend"], run["check"]) for run in summary["runs"]} == {("xnnpack", "failed")}

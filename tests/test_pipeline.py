@@ -60,6 +60,14 @@ def test_the_main_job_answers_and_leaves_its_summary(finished):
     assert (finished / traced["path"]).stat().st_size > 0
 
 
+def test_the_lessons_use_upstreams_own_calls_and_their_loop_gets_the_answer(finished):
+    exported, deployed = (last_executed(finished, name) for name in ("02_export", "04_deploy"))
+    assert "of 1 Vulkan partition" in outputs_of(exported)
+    cells = nbformat.read(deployed, 4).cells
+    loop = next(cell for cell in cells if "answer.append(" in cell.source)
+    assert loop.outputs[-1].text.strip() == f"{tiny.ANSWER}<|end|>"
+
+
 def test_the_report_stands_alone_and_no_notebook_shows_a_warning(finished, complete):
     page = (finished / "report.html").read_text()
     assert tiny.ANSWER in page and page.count("data:image/png") == 3

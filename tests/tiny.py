@@ -128,12 +128,12 @@ def train(folder):
     tokenizer.save_pretrained(folder)
 
 
-def train_qwen3(folder):
+def train_briefly(folder, architecture="qwen3"):
     """Knows only QUESTION and SPLIT_QUESTION, with nothing around them."""
     import torch
     from transformers import AutoTokenizer
 
-    model = save_untrained(folder, "qwen3", initializer_range=0.02)
+    model = save_untrained(folder, architecture, initializer_range=0.02)
     tokenizer = AutoTokenizer.from_pretrained(folder)
     teach(model, _rows(tokenizer, [(QUESTION, ANSWER), (SPLIT_QUESTION, SPLIT_ANSWER)]))
     model.to(torch.bfloat16).save_pretrained(folder)

@@ -46,8 +46,7 @@ def adopt(workspace: Workspace, pte: str, tokenizer_file: str) -> Program:
 
     def build(folder: Path) -> Json:
         contents = workspace.in_worker("Reading", partial(_read, path.resolve()))["contents"]
-        # We force fp16 only on rotated weights, with which it is right.
-        if contents["forces_fp16"] and not recorded:
+        if contents["forces_fp16"] and not contents["metadata"].get("fp16_is_safe"):
             raise CookbookError(
                 f"{shorten(path)} was exported with --vulkan-force-fp16, which can give wrong text "
                 "with no error. Export it without that flag."

@@ -1,0 +1,50 @@
+"""On a real `llama_main` and Vulkan driver, when NBHELPERS_TEST_RUNNER names a folder of them."""
+
+import json
+
+import pytest
+import tiny
+from support import last_executed, nbhelpers, outputs_of
+
+from nbhelpers import build, export
+from nbhelpers.model import prepare
+from nbhelpers.run import check
+from nbhelpers.run.generate import Deployment
+from nbhelpers.run.runner import Runner
+from nbhelpers.target import Host
+from nbhelpers.workspace import Workspace
+
+
+def test_04_and_05_pass_on_vulkan_and_the_cpu_file_runs_beside_it(real_runners, workspace):
+    given = ("-p", "runner", real_runners, "-p", "cpu_threads", "1", "--workspace", workspace.root)
+    nbhelpers("run", "--only", "build,deploy,profile", *given)
+    summary = json.loads((workspace.root / "summary.json").read_text())
+    runs = {run["name"]: run for run in summary["runs"]}
+    assert {run["check"] for run in runs.values()} == {"passed"}
+    for name, backend in {
+        "chat": "vulkan",
+        "long prompt": "vulkan",
+        "chat on xnnpack": "xnnpack",
+    }.items():
+        assert (runs[name]["backend"], runs[name]["text"]) == (backend, tiny.ANSWER)
+        assert runs[name]["runner"].startswith("llama_main")
+    assert summary["profile"]["backend"] == "vulkan" and summary["profile"]["shader_dispatches"]
+    assert "2 blocks" in outputs_of(last_executed(workspace.root, "05_profile"))
+
+
+@pytest.mark.parametrize("architecture", [name for name in tiny.ARCHITECTURES if name != "llama"])
+def test_each_other_architecture_answers_on_vulkan(real_runners, tmp_path, architecture):
+    tiny.train_briefly(tmp_path / "model", architecture)
+    space = Workspace(tmp_path / "workspace")
+    model, runner = prepare(space, str(tmp_path / "model")), build.adopt(space, real_runners)
+    options = export.plan(model.shape, "calibrated", context_length=128)
+    (program,) = export.lower(
+        space, model, export.quantize(space, model, options), options, ["vulkan"]
+    )
+    deployment = Deployment(space, Host(), Runner(runner["plain"]), program)
+    runs = {
+        question: deployment.generate(model.tokenizer.chat_prompt(question), max_new_tokens=30)
+        for question in (tiny.QUESTION, tiny.SPLIT_QUESTION)
+    }
+    for row in check.marked([deployment], runs, 1):
+        assert (row["text"], row["check"]) == (tiny.KNOWN[row["name"]], "passed")
