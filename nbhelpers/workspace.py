@@ -30,6 +30,16 @@ def file_sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def remembered_sha256(path: Path) -> str:
+    """`file_sha256`, read again only when the file has changed."""
+    return _sha256_as_of(path, path.stat().st_ctime_ns)
+
+
+@cache
+def _sha256_as_of(path: Path, _changed_at: int) -> str:
+    return file_sha256(path)
+
+
 def digest(value: object) -> str:
     """A hash of anything that JSON can hold, whatever the order of its keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
@@ -110,10 +120,7 @@ class Artifact:
             for name, recorded in self.record["files"].items()
             if not (path := self.folder / name).is_file()
             or (status := path.stat()).st_size != recorded["bytes"]
-            or (
-                status.st_mtime_ns > recorded_at
-                and _hash_once(path, status.st_ctime_ns) != recorded["sha256"]
-            )
+            or (status.st_mtime_ns > recorded_at and remembered_sha256(path) != recorded["sha256"])
         ]
 
     def verify(self) -> None:
@@ -123,11 +130,6 @@ class Artifact:
                 f"{shorten(self.folder / damaged[0])} is damaged: its content is not what was "
                 "written. Run the notebooks again from 01_setup, and it will be made anew."
             )
-
-
-@cache
-def _hash_once(path: Path, _changed_at: int) -> str:
-    return file_sha256(path)
 
 
 class Workspace:
@@ -176,7 +178,7 @@ class Workspace:
         `inputs` holds content hashes, options and tool versions, never paths. `build` fills
         an empty folder and may return facts to keep in the record.
         """
-        folder = self._folder(kind, label, inputs)
+        folder = self.root / kind / f"{safe_name(label)}-{digest(inputs)[:12]}"
         with self.lock(f"{kind}-{folder.name}"):
             if (artifact := self._whole(folder)) and not artifact.damaged_files():
                 return artifact
@@ -192,9 +194,6 @@ class Workspace:
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
             return Artifact(folder, read_json(folder / RECORD), reused=False)
-
-    def _folder(self, kind: str, label: str, inputs: Json) -> Path:
-        return self.root / kind / f"{safe_name(label)}-{digest(inputs)[:12]}"
 
     @staticmethod
     def _whole(folder: Path) -> Artifact | None:

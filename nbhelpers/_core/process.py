@@ -35,9 +35,9 @@ class Completed:
         return self.stdout.decode(errors="replace")
 
 
-def python_module(module: str, *arguments: str | Path) -> list[str | Path]:
+def python_module(module: str, *arguments: str | Path) -> list[str]:
     """The command for one of our modules, which a file in the current folder cannot shadow."""
-    return [sys.executable, "-P", "-m", module, *arguments]
+    return [sys.executable, "-P", "-m", module, *map(str, arguments)]
 
 
 def search_path() -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 @cache
 def runtime() -> Any:
-    """The wheel's runtime, with Llama's kernels registered.
+    """ExecuTorch's Python runtime, with Llama's kernels registered.
 
     The public wrappers of these libraries also import the compiler, which triples the time that
     a runner takes to start.

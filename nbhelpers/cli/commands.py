@@ -12,6 +12,7 @@ from pathlib import Path
 from nbhelpers._core.console import shorten, size_text
 from nbhelpers._core.errors import CookbookError
 from nbhelpers._core.textfile import read_text
+from nbhelpers.backends import BACKENDS
 from nbhelpers.workspace import Workspace
 
 MAX_LOG_BYTES = 50_000_000
@@ -209,7 +210,7 @@ def build_parser() -> argparse.ArgumentParser:
     add("--port", type=int, default=8000, metavar="N")
     add("--host", default="127.0.0.1", help="any other than loopback needs NBHELPERS_API_KEY")
     add("--target", default="", metavar="host|SERIAL", help="default: the last run's")
-    add("--backend", default="", choices=["vulkan", "xnnpack"])
+    add("--backend", default="", choices=list(BACKENDS))
     add("--cpu-threads", type=int, default=0, metavar="N")
     add("--queue", type=int, default=16, metavar="N", help="requests that may wait; default: 16")
     add("--run-id", default="", help="serve the export of one folder under runs/")

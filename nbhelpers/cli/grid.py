@@ -27,15 +27,6 @@ SET_BY_THE_SWEEP = (
 )
 # A list under one of these is a single value: the notebook interleaves its items.
 INTERLEAVED = ("prompt_lengths", "backends")
-PLAN_OPTIONS = (
-    "recipe",
-    "backends",
-    "quantization",
-    "fp16",
-    "group_size",
-    "context_length",
-    "prefill_chunk",
-)
 
 
 @dataclass(frozen=True)
@@ -81,10 +72,11 @@ def check_grid(workspace: Workspace, cells: list[Cell]) -> tuple[int, int]:
     """Refuse any cell that cannot work. Returns the count of `.pte` files, and one's memory."""
     shapes = {name: model.look_up(workspace, name) for name in {c.values["model"] for c in cells}}
     exports, memory = set(), 0
+    planned = pipeline.defaults("export").keys() - {"calibration_text"}
     for cell in cells:
         values, shape = cell.values, shapes[cell.values["model"]]
         try:
-            options = recipes.plan(shape, **{n: v for n, v in values.items() if n in PLAN_OPTIONS})
+            options = recipes.plan(shape, **{n: v for n, v in values.items() if n in planned})
             in_python = values["target"] == HOST and not (values["runner"] or values["host_vulkan"])
             if in_python and not any(BACKENDS[name].in_python for name in values["backends"]):
                 raise CookbookError("The host runs only xnnpack, unless host_vulkan is set.")
@@ -92,7 +84,7 @@ def check_grid(workspace: Workspace, cells: list[Cell]) -> tuple[int, int]:
                 raise CookbookError("prompt_lengths and generation_length exceed context_length.")
         except CookbookError as error:
             raise CookbookError(f"The grid's cell ({cell.label}) cannot run: {error}") from error
-        source = (values["model"], values["calibration_text"])
+        source = (values["model"], values["thinking"], values["calibration_text"])
         exports |= {(source, options, backend) for backend in values["backends"]}
         lowering = recipes.estimate_export_bytes(shape, options) * len(values["backends"])
         memory = max(memory, lowering, shape.calibration_bytes)

@@ -28,11 +28,11 @@ KINDS = ("tokenizers", "models", "weights", "programs", "runners", "runtimes", "
 
 def pack(workspace: Workspace, destination: Path) -> None:
     notes = Notes(workspace)
-    notes.facts("export")
+    programs = notes.facts("export")["programs"]
     if destination.exists():
         raise CookbookError(f"{destination} exists. Delete it, or choose another name.")
     files = _verified_files(workspace)
-    for folder in notes.facts("export")["programs"]:
+    for folder in programs:
         workspace.open(folder)
     kept = {step: _for_others(note) for step, note in notes.all().items() if step in FOUNDATIONS}
     destination.parent.mkdir(parents=True, exist_ok=True)
@@ -84,52 +84,39 @@ def unpack(source: Path, workspace: Workspace) -> None:
     with archive, workspace.lock("unpacking"):
         shutil.rmtree(staging, ignore_errors=True)
         try:
-            manifest = _read_manifest(archive, source)
-            files: Json = manifest["files"]
-            require_disk(
-                workspace.root, sum(entry["bytes"] for entry in files.values()), "The pack"
-            )
-            # Records last: a file that is newer than its record is hashed again at every use.
-            for name in Progress(sorted(files, key=lambda n: n.endswith(RECORD)), desc="Verifying"):
-                _extract(archive, name, files[name], staging, source)
-            _move_into_place(staging, workspace, manifest["notes"])
+            _move_into_place(staging, workspace, _extract(archive, source, staging))
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def _damaged(source: Path, name: str) -> CookbookError:
-    return CookbookError(
-        f"{name} is damaged in {source}. Nothing was unpacked: copy the pack again."
-    )
-
-
-def _read_manifest(archive: zipfile.ZipFile, source: Path) -> Json:
+def _extract(archive: zipfile.ZipFile, source: Path, staging: Path) -> Json:
+    """Extract and verify each file that the manifest lists. Returns the manifest's notes."""
+    name = MANIFEST
     try:
         with archive.open(MANIFEST) as file:
-            manifest: Json = json.loads(file.read(MAX_MANIFEST_BYTES))
-    except (KeyError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-        raise _damaged(source, MANIFEST) from error
-    if manifest.get("format") != FORMAT:
-        raise CookbookError(f"{source} is from a newer release. Upgrade nbhelpers.")
-    return manifest
-
-
-def _extract(archive: zipfile.ZipFile, name: str, entry: Json, staging: Path, source: Path) -> None:
-    parts = PurePosixPath(name).parts
-    if len(parts) < 3 or parts[0] not in KINDS or ".." in parts:
+            manifest = json.loads(file.read(MAX_MANIFEST_BYTES))
+        if manifest["format"] != FORMAT:
+            raise CookbookError(f"{source} is from a newer release. Upgrade nbhelpers.")
+        files = manifest["files"]
+        require_disk(staging.parent, sum(entry["bytes"] for entry in files.values()), "The pack")
+        # Records last: a file that is newer than its record is hashed again at every use.
+        for name in Progress(sorted(files, key=lambda n: n.endswith(RECORD)), desc="Verifying"):
+            parts = PurePosixPath(name).parts
+            if len(parts) < 3 or parts[0] not in KINDS or ".." in parts:
+                raise CookbookError(
+                    f"{source} holds {name}, which is no part of a workspace. Do not use it."
+                )
+            if archive.getinfo(name).file_size != files[name]["bytes"]:
+                raise zipfile.BadZipFile("The size is not the manifest's.")
+            if file_sha256(path := Path(archive.extract(name, staging))) != files[name]["sha256"]:
+                raise zipfile.BadZipFile("The hash is not the manifest's.")
+            if parts[0] == "runners" and path.name != RECORD:
+                path.chmod(0o755)
+        return manifest["notes"]
+    except (KeyError, TypeError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
         raise CookbookError(
-            f"{source} holds {name}, which is no part of a workspace. Do not use it."
-        )
-    try:
-        if archive.getinfo(name).file_size != entry["bytes"]:
-            raise _damaged(source, name)
-        path = Path(archive.extract(name, staging))
-    except (KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise _damaged(source, name) from error
-    if file_sha256(path) != entry["sha256"]:
-        raise _damaged(source, name)
-    if parts[0] == "runners" and path.name != RECORD:
-        path.chmod(0o755)
+            f"{name} is damaged in {source}. Nothing was unpacked: copy the pack again."
+        ) from error
 
 
 def _move_into_place(staging: Path, workspace: Workspace, notes: Json) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from nbhelpers import export, quality
+from nbhelpers import quality
 from nbhelpers._core.console import Progress
 from nbhelpers._core.errors import CookbookError
 from nbhelpers.compare import results
@@ -100,8 +100,7 @@ def measure(
         turns = [(n, c) for n, c in schedule(configurations, protocol.repeats) if n >= done[c.key]]
         for deployment in deployments:
             deployment.send()
-            # These two are heavy work on the host, which would wait for our own lock below.
-            export.control_for(workspace, deployment.program)
+        # This is heavy work on the host, which would wait for our own lock below.
         kl = {d.program.sha256: quality.standard_kl(workspace, d.program) for d in deployments}
         with target.exclusive():
             cool_celsius = protocol.cool_celsius

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 from nbhelpers._core.errors import CookbookError
@@ -11,7 +11,7 @@ from nbhelpers.model.shape import Shape
 from nbhelpers.model.source import Checkpoint
 from nbhelpers.model.tokenizer import Tokenizer
 from nbhelpers.model.tokenizer_import import import_tokenizer, require_fit
-from nbhelpers.workspace import Artifact, Json, Workspace, file_sha256, tool_versions
+from nbhelpers.workspace import Artifact, Json, Workspace, remembered_sha256, tool_versions
 
 
 @dataclass(frozen=True)
@@ -112,15 +112,10 @@ def _made_from(checkpoint: Checkpoint) -> Json:
     known = {
         path.parent.name
         if path.parent.parent.name == "snapshots" and path.is_symlink()
-        else f"{path.name} {_sha256(path, path.stat().st_ctime_ns)}"
+        else f"{path.name} {remembered_sha256(path)}"
         for path in files
     }
     return {"files": sorted(known), "tools": tool_versions("nbhelpers")}
-
-
-@cache
-def _sha256(path: Path, _changed_at: int) -> str:
-    return file_sha256(path)
 
 
 def _copies(workspace: Workspace, name: str) -> list[Model]:

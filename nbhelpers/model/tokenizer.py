@@ -11,7 +11,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import jinja2
@@ -32,47 +31,23 @@ PLAIN_TEMPLATE = "{{ messages | map(attribute='content') | join('\\n') }}"
 TEMPLATE_DATE = date(2024, 7, 26)  # the one that Llama 3.2's template falls back on
 
 
-@dataclass(frozen=True)
+@dataclass
 class Tokenizer:
     artifact: Artifact
 
-    @property
-    def path(self) -> Path:
-        """The model's own file. Its `tokenizer_config.json` and template are beside it."""
-        return self.artifact.folder / "tokenizer.json"
-
-    @property
-    def runner_path(self) -> Path:
-        return self.artifact.folder / RUNNER_FILE
-
-    @property
-    def is_byte_level(self) -> bool:
-        return self.artifact.facts["is_byte_level"]
-
-    @property
-    def runner_reads_ids(self) -> bool:
-        return self.artifact.facts.get("runner_reads_ids", False)
-
-    @property
-    def thinking(self) -> bool:
-        return self.artifact.facts.get("thinking", False)
-
-    @property
-    def bos(self) -> str:
-        """The text that opens a plain prompt; empty for a model that was trained without one."""
-        return self.artifact.facts["bos"]
-
-    @property
-    def bos_id(self) -> int | None:
-        return self.artifact.facts["bos_id"]
-
-    @property
-    def eos_ids(self) -> list[int]:
-        return self.artifact.facts["eos_ids"]
-
-    @property
-    def has_chat_template(self) -> bool:
-        return self.artifact.facts["has_chat_template"]
+    def __post_init__(self) -> None:
+        folder, facts = self.artifact.folder, self.artifact.facts
+        # The model's own file. Its `tokenizer_config.json` and template are beside it.
+        self.path = folder / "tokenizer.json"
+        self.runner_path = folder / RUNNER_FILE
+        # The text that opens a plain prompt; empty for a model that was trained without one.
+        self.bos: str = facts["bos"]
+        self.bos_id: int | None = facts["bos_id"]
+        self.eos_ids: list[int] = facts["eos_ids"]
+        self.has_chat_template: bool = facts["has_chat_template"]
+        self.thinking: bool = facts.get("thinking", False)
+        self.is_byte_level: bool = facts["is_byte_level"]
+        self.runner_reads_ids: bool = facts.get("runner_reads_ids", False)
 
     @cached_property
     def backend(self) -> tokenizers.Tokenizer:

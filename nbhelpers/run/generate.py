@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nbhelpers._core.console import shorten
@@ -12,7 +12,7 @@ from nbhelpers.export import Program
 from nbhelpers.run import gpu, runlog
 from nbhelpers.run.runner import Runner
 from nbhelpers.run.stream import TextStream
-from nbhelpers.target import HOST, Target, Upload
+from nbhelpers.target import HOST, Target, Upload, Watch
 from nbhelpers.workspace import Json, Workspace
 
 PROMPT_FILE, DUMP_FILE = "prompt.txt", "run.etdump"
@@ -44,8 +44,7 @@ class Settings:
         return replace(self, max_new_tokens=max(1, min(wanted, context_length - prompt_tokens)))
 
     def flags(self) -> list[str]:
-        values = {flag.name: getattr(self, flag.name) for flag in fields(self)}
-        return [f"--{name}={value + 0}" for name, value in values.items() if value is not None]
+        return [f"--{name}={value + 0}" for name, value in vars(self).items() if value is not None]
 
 
 @dataclass(frozen=True)
@@ -58,7 +57,7 @@ class Generation:
     metrics: runlog.Metrics
     log: Path
     greedy: bool
-    vulkan_libraries: Json = field(default_factory=dict)
+    vulkan_libraries: Json
 
     def summary(self) -> Json:
         names = ("prompt", "text", "stop_reason", "metrics")
@@ -86,12 +85,9 @@ class Deployment:
 
     @property
     def max_prompt_tokens(self) -> int:
-        program = self.program
-        return (
-            program.max_prompt_tokens_before_1_5
-            if self.runner.predates_1_5
-            else program.max_prompt_tokens
-        )
+        if self.runner.predates_1_5:
+            return self.program.max_prompt_tokens_before_1_5
+        return self.program.max_prompt_tokens
 
     def send(self) -> list[str]:
         """Put on the target whatever is not there yet. Returns the command that runs it."""
@@ -138,8 +134,8 @@ class Deployment:
 
         log = self.workspace.new_log(f"run-{self.program.backend}-{self.target.name}")
         with _logged(log, keep_log):
-            watching = {"log": log, "on_stdout": stream.add, "on_poll": on_poll, "show": show}
-            result = self._run(prompt, run_flags, etdump, watching)
+            watch = Watch(self.timeout_seconds, log, stream.add, on_poll, show)
+            result = self._run(prompt, run_flags, etdump, watch)
             output, metrics = _read(result, stream, count)
         reason, greedy = self._stop_reason(output, metrics, settings), not settings.temperature
         return Generation(
@@ -155,13 +151,13 @@ class Deployment:
             )
         return count
 
-    def _run(self, prompt: str, flags: list[str], etdump: Path | None, watching: Json) -> Completed:
+    def _run(self, prompt: str, flags: list[str], etdump: Path | None, watch: Watch) -> Completed:
         files = {PROMPT_FILE: self.program.tokenizer.for_runner(prompt).encode()}
         with self.target.in_use():
             argv = [*self.send(), f"--prompt_file={PROMPT_FILE}", *flags]
             argv += [f"--etdump_path={DUMP_FILE}"] if etdump else []
             with self.target.scratch(files) as folder:
-                result = self.target.run(argv, folder, timeout=self.timeout_seconds, **watching)
+                result = self.target.run(argv, folder, watch)
                 dumped = etdump and self.target.fetch(f"{folder}/{DUMP_FILE}", etdump)
         if etdump and result.exit_code == 0 and not (dumped and etdump.stat().st_size):
             raise CookbookError(

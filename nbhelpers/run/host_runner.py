@@ -1,6 +1,6 @@
-"""`llama_main` for this computer: the same flags and output, over the wheel's runtime.
+"""`llama_main` for this computer: the same flags and output, over ExecuTorch's Python runtime.
 
-It runs ExecuTorch's own `TextLLMRunner`. The wheel's binding of that class cannot ignore EOS or
+It runs ExecuTorch's own `TextLLMRunner`. The Python binding of that class cannot ignore EOS or
 trace, so those two flags take the same steps in Python instead.
 """
 
@@ -15,7 +15,6 @@ import tokenizers
 from tokenizers.decoders import DecodeStream
 
 from nbhelpers._core import upstream
-from nbhelpers._core.upstream import use_threads
 from nbhelpers._core.worker import peak_rss_mib
 from nbhelpers.run.logits import Engine
 
@@ -96,7 +95,7 @@ def main(argv: list[str]) -> int:
             Path(flags.prompt_file).read_bytes().decode() if flags.prompt_file else flags.prompt
         )
         upstream.runtime()
-        use_threads(flags.cpu_threads)
+        upstream.use_threads(flags.cpu_threads)
         stepwise = flags.ignore_eos or flags.etdump_path
         (run_step_by_step if stepwise else run_text_llm_runner)(flags, prompt)
     except (RuntimeError, OSError) as error:

@@ -1,4 +1,4 @@
-"""An XNNPACK program's logits, from the wheel's runtime. Only workers and runners import this."""
+"""An XNNPACK program's logits, from ExecuTorch's Python runtime. For workers and runners only."""
 
 from collections.abc import Collection, Iterator, Sequence
 

@@ -15,17 +15,14 @@ BINARY = "llama_main"
 
 @dataclass(frozen=True)
 class Runner:
-    """A `llama_main` in the workspace or, with no artifact, the wheel's runtime on the host."""
+    """A `llama_main` in the workspace or, with no artifact, ExecuTorch's Python runtime."""
 
     artifact: Artifact | None = None
 
     @property
     def backends(self) -> list[str]:
-        return (
-            self.artifact.facts["backends"]
-            if self.artifact
-            else [n for n, b in BACKENDS.items() if b.in_python]
-        )
+        in_python = [name for name, backend in BACKENDS.items() if backend.in_python]
+        return self.artifact.facts["backends"] if self.artifact else in_python
 
     @property
     def can_trace(self) -> bool:
@@ -52,9 +49,7 @@ class Runner:
         return [Upload(self.artifact.folder / BINARY, self.artifact.sha256(BINARY), True)]
 
     def command(self, uploaded: list[str]) -> list[str]:
-        return uploaded or [
-            str(word) for word in process.python_module("nbhelpers.run.host_runner")
-        ]
+        return uploaded or process.python_module("nbhelpers.run.host_runner")
 
     def choose(self, programs: list[Program], backend: str = "") -> Program:
         """The program for `backend`; with none named, the GPU's if this runner can run it."""

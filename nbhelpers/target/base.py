@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import psutil
 
@@ -21,8 +21,6 @@ from nbhelpers.workspace import Json
 HOST = "host"
 HOT_CELSIUS = 45  # taken for throttling on phones that report no thermal status
 CAPPED_SPEED = 0.9  # a cool phone may still keep its last, boost step in reserve
-# Called a few times a second while a command runs, with a function that reads its memory map.
-OnPoll = Callable[[Callable[[], str]], None]
 
 
 @dataclass(frozen=True)
@@ -51,6 +49,16 @@ class Upload:
     executable: bool = False
 
 
+class Watch(NamedTuple):
+    """How a command is followed. Either callback may raise to stop it."""
+
+    timeout: float
+    log: Path  # gets both streams
+    on_stdout: Callable[[bytes], None]
+    on_poll: Callable[[Callable[[], str]], None]  # gets a function that reads its memory map
+    show: bool
+
+
 class Target(Protocol):
     name: str
     platform: str  # such as android-arm64-v8a or linux-x86_64: what a runner must be built for
@@ -72,18 +80,8 @@ class Target(Protocol):
     def scratch(self, files: dict[str, bytes]) -> AbstractContextManager[str]:
         """A folder that holds `files`, for one command."""
 
-    def run(
-        self,
-        argv: Sequence[str],
-        folder: str,
-        *,
-        timeout: float,
-        log: Path,
-        on_stdout: Callable[[bytes], None],
-        on_poll: OnPoll,
-        show: bool,
-    ) -> Completed:
-        """Run a command in `folder`, logging both streams. A callback may raise to stop it."""
+    def run(self, argv: Sequence[str], folder: str, watch: Watch) -> Completed:
+        """Run a command in `folder`, polling it a few times a second."""
 
     def fetch(self, path: str, destination: Path) -> bool:
         """Copy a file here; False when it does not exist."""
@@ -130,17 +128,9 @@ class Host:
                 Path(folder, name).write_bytes(content)
             yield folder
 
-    def run(
-        self,
-        argv: Sequence[str],
-        folder: str,
-        *,
-        timeout: float,
-        log: Path,
-        on_stdout: Callable[[bytes], None],
-        on_poll: OnPoll,
-        show: bool,
-    ) -> Completed:
+    def run(self, argv: Sequence[str], folder: str, watch: Watch) -> Completed:
+        timeout, log, on_stdout, on_poll, show = watch
+
         def poll(pid: int) -> None:
             on_poll(lambda: _read_proc(f"{pid}/maps"))
 

@@ -1,6 +1,5 @@
 """An Android phone as a target, over adb."""
 
-import hashlib
 import os
 import shlex
 import socket
@@ -20,8 +19,8 @@ from nbhelpers._core.errors import CookbookError
 from nbhelpers._core.locks import machine_lock
 from nbhelpers._core.process import POLL_SECONDS, Completed
 from nbhelpers.target import adb, android
-from nbhelpers.target.base import Conditions, OnPoll, Upload
-from nbhelpers.workspace import Json, digest, safe_name
+from nbhelpers.target.base import Conditions, Upload, Watch
+from nbhelpers.workspace import Json, digest, file_sha256, safe_name
 
 FOLDER = "/data/local/tmp/nbhelpers"
 # Marks our unfinished files, since a class may share a phone over Wi-Fi.
@@ -98,27 +97,17 @@ class Phone:
             with suppress(PhoneLost):
                 self.shell(f"rm -rf {folder}")
 
-    def run(
-        self,
-        argv: Sequence[str],
-        folder: str,
-        *,
-        timeout: float,
-        log: Path,
-        on_stdout: Callable[[bytes], None],
-        on_poll: OnPoll,
-        show: bool,
-    ) -> Completed:
-        if show:
+    def run(self, argv: Sequence[str], folder: str, watch: Watch) -> Completed:
+        if watch.show:
             show_command(argv, prefix=f"{self.name} $")
 
-        def read_maps() -> str:
-            return self.shell(f"cat /proc/$(cat {folder}/pid)/maps").text
+        def poll() -> None:
+            watch.on_poll(lambda: self.shell(f"cat /proc/$(cat {folder}/pid)/maps").text)
 
         command = f"cd {folder} && echo $$ > pid && exec {shlex.join(argv)}"
-        with log.open("ab", buffering=0) as file:
+        with watch.log.open("ab", buffering=0) as file:
             try:
-                result = self.shell(command, timeout, on_stdout, lambda: on_poll(read_maps), file)
+                result = self.shell(command, watch.timeout, watch.on_stdout, poll, file)
             except BaseException as error:
                 # Closing the socket sends only SIGHUP, which a process stuck in a driver outlives.
                 with suppress(CookbookError):
@@ -141,12 +130,9 @@ class Phone:
     def fetch(self, path: str, destination: Path) -> bool:
         if (expected := self._sha256(path)) is None:
             return False
-        received = hashlib.sha256()
         with destination.open("wb") as file, self._transfer(Path(path).name):
-            for chunk in self._device.sync.iter_content(path):
-                received.update(chunk)
-                file.write(chunk)
-        if received.hexdigest() != expected:
+            file.writelines(self._device.sync.iter_content(path))
+        if file_sha256(destination) != expected:
             raise CookbookError(f"{Path(path).name} was damaged on its way here. Run again.")
         return True
 
