@@ -13,6 +13,7 @@ from support import NBHELPERS, TINY, nbhelpers, wait_until
 from nbhelpers import CookbookError
 from nbhelpers.cli import main, pack, pipeline
 from nbhelpers.notes import Notes, declared
+from nbhelpers.serve.server import Routes
 from nbhelpers.step import Step
 from nbhelpers.workspace import Workspace
 
@@ -140,16 +141,33 @@ def test_the_builds_needs_are_checked_before_an_export_even_without_01(workspace
     assert sorted(workspace.root.glob("runs/*/*.ipynb")) == executed
 
 
-def test_pack_refuses_a_damaged_file_whose_time_stamp_was_kept(workspace, notes, tmp_path):
-    path = notes.model().weights_path
+def damage_unnoticed(path):
     before = path.stat()
     with path.open("r+b") as file:
         file.seek(before.st_size // 2)
         file.write(bytes(1000))
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def test_pack_refuses_a_damaged_file_whose_time_stamp_was_kept(workspace, notes, tmp_path):
+    damage_unnoticed(path := notes.model().weights_path)
     with pytest.raises(CookbookError, match=f"{path.name} is damaged"):
         pack.pack(workspace, tmp_path / "class.zip")
     assert not list(tmp_path.glob("*class.zip*"))
+
+
+def test_the_server_refuses_a_damaged_file_whose_time_stamp_was_kept(notes):
+    deployment = notes.deployments()[0]
+    damage_unnoticed(deployment.program.path)
+    with pytest.raises(CookbookError, match=r"model\.pte is damaged"):
+        Routes(deployment)
+
+
+def test_a_refused_run_with_a_pte_leaves_the_notes_as_they_were(workspace, notes):
+    before, given = notes.all(), {"pte": str(notes.programs()[0].path), "repeats": "7"}
+    with pytest.raises(CookbookError, match="repeats is a parameter of"):
+        pipeline.run(workspace.root, given)
+    assert "setup" in before and notes.all() == before
 
 
 def test_a_pack_does_not_send_students_to_the_teachers_phone(workspace, notes, tmp_path):

@@ -61,11 +61,13 @@ def run(
     values, workspace, run_id = checked(given), Workspace(folder), unique_name()
     shared, own = Notes(workspace), Notes(workspace, run_id)
     with workspace.lock("notes"):
+        inherited = shared.all()
         if values.get("pte") and "export" in steps and "model" not in values:
             steps = [step for step in steps if step != "setup"]  # its model would be another's
-            shared.drop("setup")
-        inherited = shared.all()
+            inherited.pop("setup", None)
         _refuse_unused(values, steps, inherited)
+        if "setup" not in inherited:
+            shared.drop("setup")
         for step, note in inherited.items():
             if step in FOUNDATIONS or step not in steps:
                 own.put(step, note)

@@ -175,7 +175,7 @@ def _write_ours(folder: Path, theirs: Any, facts: Json, rows: int | None) -> Jso
     backend.save(str(folder / RUNNER_FILE), pretty=False)
     strips = any(token[flag] for token in added for flag in ("lstrip", "rstrip", "single_word"))
     # In a process of its own, because it logs from C++ and aborts on what it cannot parse.
-    argv = [sys.executable, "-c", _ENCODE_AS_THE_RUNNER, str(folder / RUNNER_FILE), prompt]
+    argv = [sys.executable, "-P", "-c", _ENCODE_AS_THE_RUNNER, str(folder / RUNNER_FILE), prompt]
     is_plain = facts["is_byte_level"] and not stored["normalizer"] and not strips
     if is_plain and process.run(argv, show=False).text.strip() == str(ids):
         return facts

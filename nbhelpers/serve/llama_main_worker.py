@@ -28,7 +28,6 @@ class LlamaMainWorker:
     """What upstream's `SessionRuntime` calls, one request at a time."""
 
     def __init__(self, deployment: Deployment) -> None:
-        deployment.send()
         self._deployment, self._stopped = deployment, threading.Event()
         self.stop, self.reserve_request = self._stopped.set, self._stopped.clear
 

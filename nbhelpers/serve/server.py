@@ -67,6 +67,7 @@ class Routes:
 
     def _start_worker(self) -> SessionRuntime:
         deployment = self._deployment
+        deployment.send()  # which also refuses a damaged file
         if deployment.runner.artifact:
             worker = LlamaMainWorker(deployment)
         else:
