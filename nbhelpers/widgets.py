@@ -11,7 +11,7 @@ import ipywidgets as ui
 import pandas as pd
 from IPython.display import display
 
-from nbhelpers import model, profile
+from nbhelpers import model
 from nbhelpers._core.console import size_text
 from nbhelpers._core.errors import CookbookError
 from nbhelpers.backends import BACKENDS
@@ -121,29 +121,6 @@ def chat_box(step: Step, endpoint: Any, stop_server: Callable[[], None] | None =
         return [chat, ui.HBox([new, stop])]
 
     _show(step, "a chat box that remembers the conversation", controls)
-
-
-def profile_explorer(step: Step, events: pd.DataFrame) -> None:
-    def controls() -> list[Any]:
-        columns = [name for name in ("operator", "shader", "where") if events[name].notna().any()]
-        group = ui.ToggleButtons(options=columns, description="group by")
-        phase = ui.ToggleButtons(options=list(events["phase"].unique())[::-1], description="phase")
-        search, table = ui.Text(description="containing"), ui.HTML()
-
-        def refresh(_: Any = None) -> None:
-            times = profile.per_step(events.fillna({"shader": "(no shader)"}), group.value)[
-                phase.value
-            ]
-            rows = pd.DataFrame({"ms": times, "percent": 100 * times / times.sum()})
-            rows = rows[rows.index.str.contains(search.value, case=False, regex=False)]
-            table.value = rows.nlargest(15, "ms").round(2).to_html(border=0)
-
-        for control in (group, phase, search):
-            control.observe(refresh, "value")
-        refresh()
-        return [group, phase, search, table]
-
-    _show(step, "a table of the profile that you can group and filter", controls)
 
 
 def _show(step: Step, what: str, controls: Callable[[], list[Any]]) -> None:

@@ -126,10 +126,10 @@ def test_the_phone_picker_finds_a_phone_and_shows_the_line_that_connects_to_it(l
 
 
 def test_the_profile_explorer_groups_and_filters(lab):
-    page = lab[0]("profile", "widgets.profile_explorer", etdump=str(profile.RECORDED["8da4w"]))
-    table = page.locator(".widget-html-content")
+    page = lab[0]("profile", "ipywidgets.interact", etdump=str(profile.RECORDED["8da4w"]))
+    table = page.locator(".widget-interact table")
     expect(table).to_contain_text("et_vk.linear")
-    page.get_by_role("button", name="where").click()
+    page.locator(".widget-dropdown select").first.select_option("where")
     expect(table).to_contain_text(profile.events.GPU)
     page.locator(".widget-text input").fill("REMAIN")
     expect(table.locator("tbody th")).to_have_text([profile.events.REMAINDER])
