@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -18,7 +19,9 @@ from transformers import AutoTokenizer
 
 from nbhelpers._core.errors import CookbookError
 from nbhelpers.model import Tokenizer, control, import_tokenizer, spelling
+from nbhelpers.run.runner import Runner
 from nbhelpers.run.stream import TextStream
+from nbhelpers.serve import client
 from nbhelpers.workspace import Workspace
 
 CASES = ROOT / "tests" / "checkpoints"
@@ -152,6 +155,15 @@ def test_metas_tokenizer_gives_metas_prompt_token_for_token(ours):
 def test_the_runners_spelling_loses_no_byte(ours, text):
     spelled = "".join(ours("meta").backend.encode(text).tokens)
     assert spelling.to_bytes(spelled.replace("Ġ", " ").replace("Ċ", "\n")) == text.encode()
+
+
+def test_a_served_text_that_lost_its_leading_space_is_unchecked_not_failed(ours, notes):
+    tokenizer, deployment = ours("sentencepiece-json"), notes.deployments()[0]
+    ids = tokenizer.encode("the")
+    assert b"".join(map(tokenizer.piece, ids)) == b" the" and tokenizer.decode(ids) == "the"
+    program = replace(deployment.program, tokenizer=tokenizer)
+    on_llama_main = replace(deployment, program=program, runner=Runner(program.artifact))
+    assert client._verdicts([client.Reply("Hi", "the", {}, None)], on_llama_main) == ["unchecked"]
 
 
 @pytest.mark.parametrize("case", SENTENCEPIECE)

@@ -130,6 +130,9 @@ def _verdicts(replies: list[Reply], deployment: Deployment | None) -> list[str]:
     if deployment is None:
         return ["unchecked"] * len(replies)
     program = deployment.program
+    if deployment.runner.artifact and not program.tokenizer.is_byte_level:
+        # SentencePiece's decoder has dropped the space that tells which the first token was.
+        return ["unchecked"] * len(replies)
     # JSON cannot carry bytes that are not text, so an answer is checked up to the first of those.
     texts = [reply.text.partition("\ufffd")[0].encode() for reply in replies]
     answers = [
