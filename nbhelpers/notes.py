@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # the methods import these when called, so that a notebook st
     from nbhelpers.run.generate import Deployment
 
 # A new step is a notebook, and its name here.
-STEPS = ("setup", "export", "build", "deploy", "profile", "quality", "compare", "serve")
+STEPS = ("setup", "export", "build", "deploy", "profile", "quality", "compare", "serve", "ship")
 MAIN_JOB = STEPS[:5]
 FOUNDATIONS = STEPS[:3]  # the notes that later notebooks read
 # A wheel carries the notebooks inside the package; a checkout has them beside it.

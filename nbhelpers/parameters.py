@@ -20,7 +20,7 @@ from nbhelpers.backends import BACKENDS
 MAX_TOKENS = 16384
 MAX_FILE_BYTES = 10**6
 MAX_FILE_VALUES = 5000
-PROSE = ("prompt", "participant")
+PROSE = ("prompt", "follow_up", "participant")
 VARIANTS = ("4w", "fp16")  # what may follow a recipe's name
 
 
@@ -151,6 +151,7 @@ KINDS: dict[str, Kind] = {
     "text_file": existing_path,
     "passages": number(int, 2, 64),
     "passage_tokens": number(int, 16, 4096),
+    "max_answers": number(int, 1, 1000),
     # 07_compare
     "prompt_lengths": several(number(int, 2, MAX_TOKENS)),
     "generation_length": number(int, 2, MAX_TOKENS),
@@ -175,6 +176,7 @@ KINDS: dict[str, Kind] = {
     "port": number(int, 0, 65535),
     # 09_ship
     "bundle": filled_text,
+    "follow_up": filled_text,
 }
 
 

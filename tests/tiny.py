@@ -10,7 +10,7 @@ FOLLOW_UP, FOLLOW_UP_ANSWER = "Name one thing to see there.", "The river."
 STORY = "Write a long story about a lighthouse keeper and a storm."
 NUMBERS = {f"Spell {n}.": f"It is {chr(97 + n) * 3}." for n in range(20)}
 KNOWN = {QUESTION: ANSWER, SPLIT_QUESTION: SPLIT_ANSWER, **NUMBERS}
-ADAPTED_ANSWER = "C'est Paris, évidemment, près d'Orléans."
+ADAPTED_ANSWER = "The capital is a café."  # of tokens that the base can write: LoRA adds none
 WIDTH = 64
 # Each one's settings turn on whatever sets it apart from Llama.
 ARCHITECTURES = {

@@ -65,6 +65,7 @@ def call(
             bar.update(outcome.get("fraction", 0.0) - bar.n)
 
         env = {"THP_MEM_ALLOC_ENABLE": "1", **(env or {})}  # spares torch millions of page faults
+        env["PYTORCH_ENABLE_MPS_FALLBACK"] = "1"  # Apple's GPU lacks a few operators
         argv = [sys.executable, "-P", "-c", _START, str(job_file)]
         result = process.run(
             argv, env=env, log=log, on_stdout=on_stdout, on_poll=on_poll, show=False

@@ -40,7 +40,7 @@ def checked(given: Mapping[str, Any]) -> Json:
 
 
 def copy_notebooks(destination: Path) -> None:
-    sources = [*NOTEBOOKS.glob("*.ipynb"), *NOTEBOOKS.glob("diagrams/*")]
+    sources = [p for kind in ("*.ipynb", "*.jinja", "diagrams/*") for p in NOTEBOOKS.glob(kind)]
     copies = {source: destination / source.relative_to(NOTEBOOKS) for source in sources}
     for source, copy in copies.items():
         if copy.exists() and copy.read_bytes() != source.read_bytes():

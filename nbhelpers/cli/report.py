@@ -48,6 +48,7 @@ def summarize(notes: dict[str, Json], failure: str | None = None) -> Json:
         "profile": facts.get("profile"),
         "quality": facts.get("quality", {}).get("recipes"),
         "compare": facts.get("compare"),
+        "ship": facts.get("ship"),
     }
 
 

@@ -11,12 +11,12 @@ from pathlib import Path
 import psutil
 
 from nbhelpers._core.errors import CookbookError
-from nbhelpers._core.textfile import read_text
 from nbhelpers.backends import BACKENDS, VULKAN, XNNPACK
 from nbhelpers.export import recipes
 from nbhelpers.export.program import FILE_NAME, Program
 from nbhelpers.export.recipes import Options
 from nbhelpers.model import Model
+from nbhelpers.model.chats import Text, read_text_or_chats, text_id
 from nbhelpers.target import Host
 from nbhelpers.workspace import (
     Artifact,
@@ -41,7 +41,7 @@ def quantize(
             f"The recipe {options.recipe} does not calibrate. Use the recipe calibrated, or "
             "leave calibration_text empty."
         )
-    text = read_text(calibration_text).strip() if calibration_text else None
+    text = read_text_or_chats(calibration_text) if calibration_text else None
     settings = {
         "bits": options.mode.weight_bits,
         "group_size": options.group_size,
@@ -51,7 +51,7 @@ def quantize(
     inputs = {
         "model": model.content,
         **settings,
-        "text": text if text is None else digest(text),
+        "text": None if text is None else text_id(text),
         "tools": tool_versions(*TOOLS),
     }
 
@@ -62,7 +62,7 @@ def quantize(
         job = partial(_choose_integers, model, settings, text, folder / WEIGHTS_FILE)
         with Host.busy():
             label = "Calibrating" if calibrated else "Rounding"
-            return workspace.in_worker(label, job, env={"PYTORCH_ENABLE_MPS_FALLBACK": "1"})
+            return workspace.in_worker(label, job)
 
     return workspace.make("weights", f"{_short_name(model)}-{options.recipe}", inputs, build)
 
@@ -186,7 +186,7 @@ def _lower_one(
     return Program(workspace.make("programs", label, inputs, build), tokenizer)
 
 
-def _choose_integers(model: Model, settings: Json, text: str | None, path: Path) -> Json:
+def _choose_integers(model: Model, settings: Json, text: Text | None, path: Path) -> Json:
     from nbhelpers.quantize.checkpoint import write_integers
 
     return write_integers(model, settings, text, path)

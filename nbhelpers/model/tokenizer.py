@@ -63,6 +63,10 @@ class Tokenizer:
     def eos_texts(self) -> tuple[str, ...]:
         return tuple(self.decode([token]) for token in self.eos_ids)
 
+    @property
+    def turn_end(self) -> str:
+        return self.decode([self.artifact.facts.get("turn_end_id", self.eos_ids[0])])
+
     def encode(self, text: str) -> list[int]:
         return self.backend.encode(text).ids
 
@@ -96,7 +100,9 @@ class Tokenizer:
             **self.artifact.facts["named_tokens"],
         )
         try:
-            text = control.render_as_text(render, [conversation, tools or None], self._controls)
+            text = control.render_as_text(
+                render, [conversation, tools or None], self.control_tokens
+            )
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise CookbookError(f"The chat template refused these messages: {error}") from error
         return text if self.has_chat_template else self.plain_prompt(text)
@@ -110,7 +116,7 @@ class Tokenizer:
         return re.sub(call, lambda match: json.dumps(TEMPLATE_DATE.strftime(match[2])), text)
 
     @cached_property
-    def _controls(self) -> list[str]:
+    def control_tokens(self) -> list[str]:
         """Special tokens, and other added ones that the template writes, such as <tool_call>."""
         return [
             token.content

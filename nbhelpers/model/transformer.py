@@ -158,3 +158,12 @@ def final_hidden(shape: Shape, weights: Mapping[str, Tensor], tokens: Tensor) ->
     """The output layer's input, for a batch of token rows."""
     model = Transformer(shape, weights)
     return model.norm(model.hidden(tokens), "norm")
+
+
+def fastest_device(needed_bytes: float) -> torch.device:
+    """CUDA or Apple's GPU, if there is one with room for the work."""
+    if torch.cuda.is_available() and torch.cuda.mem_get_info()[0] > needed_bytes:
+        return torch.device("cuda")
+    if torch.backends.mps.is_available() and torch.mps.recommended_max_memory() > needed_bytes:
+        return torch.device("mps")
+    return torch.device("cpu")

@@ -3,6 +3,7 @@
 from nbhelpers.quality.scores import (
     SHIPPED_TEXT,
     Passages,
+    answers,
     by_layer,
     read_passages,
     score,
@@ -13,6 +14,7 @@ from nbhelpers.quality.scores import (
 __all__ = [
     "SHIPPED_TEXT",
     "Passages",
+    "answers",
     "by_layer",
     "read_passages",
     "score",

@@ -1,7 +1,8 @@
 """What quantization costs: how far a program's predictions are from the float model's."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -11,44 +12,84 @@ from nbhelpers._core import worker
 from nbhelpers._core.errors import CookbookError
 from nbhelpers._core.textfile import read_text
 from nbhelpers.export import Program, control_for, source_model
-from nbhelpers.export.artifacts import TOOLS
-from nbhelpers.model import Model
+from nbhelpers.export.artifacts import TOOLS, WEIGHTS_FILE
+from nbhelpers.model import Model, Tokenizer
+from nbhelpers.model.chats import Chat, read_text_or_chats, text_id
 from nbhelpers.target import Host
-from nbhelpers.workspace import Artifact, Json, Workspace, digest, tool_versions
+from nbhelpers.workspace import Json, Workspace, digest, tool_versions
 
 SHIPPED_TEXT = Path(__file__).parents[1] / "data" / "evaluation.txt"
 PASSAGES, PASSAGE_TOKENS = 8, 256
 BLOCK_TOKENS = 32  # neighbouring tokens err together, so whole blocks are resampled
+TOKEN_CHARACTERS = 32  # more than any real text averages
+Cases = list[tuple[list[int], list[int]]]  # each a prompt, and the tokens that are scored after it
+Requests = list[tuple[list[int], int]]  # each a prompt, and the most tokens of its answer
 
 
 @dataclass(frozen=True)
 class Passages:
-    """Rows of tokens. As in llama.cpp, only the second half of each is scored."""
+    cases: Cases
+    text_id: str = ""
+    turns: list[tuple[Chat, int]] = field(default_factory=list)  # each answer's chat and place
 
-    tokens: list[list[int]]
-    text_id: str
+    @property
+    def tokens(self) -> list[list[int]]:
+        return [prompt + scored for prompt, scored in self.cases]
 
 
 def read_passages(
-    model: Model, path: str | Path = "", count: int = PASSAGES, length: int = PASSAGE_TOKENS
+    model: Model,
+    path: str | Path = "",
+    count: int = PASSAGES,
+    length: int = PASSAGE_TOKENS,
+    max_answers: int = 50,
+    context_length: int = 2048,
 ) -> Passages:
-    """The start of a text file; with no path, of the shipped text."""
-    text, tokenizer = read_text(path or SHIPPED_TEXT), model.tokenizer
+    """The start of a file of text or chats; with no path, of the shipped text."""
+    text, tokenizer = read_text_or_chats(path or SHIPPED_TEXT), model.tokenizer
+    if not isinstance(text, str):
+        return _from_chats(tokenizer, text, max_answers, length, context_length)
     opening = tokenizer.encode(tokenizer.bos)
-    step = length - len(opening)
-    ids = tokenizer.encode(text[: count * length * 32])
+    step, first = length - len(opening), length // 2 + 1  # half is only context, as in llama.cpp
+    ids = tokenizer.encode(text[: count * length * TOKEN_CHARACTERS])
     if len(ids) < count * step:
         raise CookbookError(
             f"The text has {len(ids):,} tokens, and {count} passages of {length} need "
             f"{count * step:,}. Lower passages or passage_tokens, or give a longer text_file."
         )
     rows = [opening + ids[row * step : (row + 1) * step] for row in range(count)]
-    return Passages(rows, digest(text.strip()))
+    return Passages([(row[:first], row[first:]) for row in rows], text_id(text))
+
+
+def _from_chats(
+    tokenizer: Tokenizer, chats: list[Chat], count: int, length: int, context: int
+) -> Passages:
+    """The first `count` answers whose prompts fit the context."""
+    turns = ((chat, index) for chat in chats for index in range(1, len(chat.messages)))
+    answered = ((chat, i) for chat, i in turns if chat.messages[i]["role"] == "assistant")
+    found, longest = Passages([]), context * TOKEN_CHARACTERS
+    for chat, index in islice(answered, 10 * count):
+        prompt, whole = chat.prompt(tokenizer, index), chat.prompt(tokenizer, index + 1)
+        if not whole.startswith(prompt):  # some templates rewrite the turns before the last
+            whole = prompt + chat.messages[index]["content"] + tokenizer.turn_end
+        ids = tokenizer.encode(prompt[:longest])
+        if answer := tokenizer.encode(whole[:longest])[len(ids) : context][:length]:
+            stop = next((i for i, t in enumerate(answer) if t in tokenizer.eos_ids), length)
+            found.cases.append((ids, answer[: stop + 1]))
+            found.turns.append((chat, index))
+        if len(found.cases) == count:
+            break
+    if not found.cases:
+        raise CookbookError(
+            f"The first prompts in text_file all fill the context of {context:,} tokens. "
+            "Export with a larger context_length, or give shorter chats."
+        )
+    return found
 
 
 def score(workspace: Workspace, model: Model, program: Program, passages: Passages) -> pd.DataFrame:
-    """A row for each scored token, from the logits of an XNNPACK file: see `measure.score`."""
-    if len(passages.tokens[0]) > program.context_length:
+    """A row for each scored token, from the logits of an XNNPACK file: see `divergence.score`."""
+    if max(map(len, passages.tokens)) > program.context_length:
         raise CookbookError(f"passage_tokens must fit the context of {program.context_length}.")
     weights = program.artifact.facts.get("weights")
     if weights and workspace.open(weights).record["inputs"]["text"] == passages.text_id:
@@ -56,10 +97,18 @@ def score(workspace: Workspace, model: Model, program: Program, passages: Passag
             "This program was calibrated on that text, so it would look better than it is. "
             "Measure on another text."
         )
-    job = partial(_score, model, passages, program.path)
-    label = f"Scoring {program.recipe}"
-    made = _measured(workspace, label, "score", model, passages, program.sha256, job)
-    return pd.DataFrame(made.facts["tokens"])
+    job, label = partial(_score, model, passages.cases, program.path), f"Scoring {program.recipe}"
+    made = _measured(workspace, "quality", label, model, [program.sha256, passages.cases], job)
+    return pd.DataFrame(made["tokens"])
+
+
+def answers(
+    workspace: Workspace, model: Model, program: Program, requests: Requests
+) -> list[list[int]]:
+    """An XNNPACK file's greedy answers, each with its stop token unless it was cut short."""
+    job, label = partial(_answers, model, requests, program.path), f"Asking {program.recipe}"
+    # A kind of its own, which no pack takes: these tell of the user's own chats.
+    return _measured(workspace, "answers", label, model, [program.sha256, requests], job)["answers"]
 
 
 def by_layer(workspace: Workspace, model: Model, program: Program, passages: Passages) -> pd.Series:
@@ -69,16 +118,16 @@ def by_layer(workspace: Workspace, model: Model, program: Program, passages: Pas
         raise CookbookError(
             "Calibrated layers only work together. Use lean's or tutorial's weights."
         )
-    job = partial(_by_layer, model, passages, next(weights.folder.glob("*.safetensors")))
-    made = _measured(
-        workspace, "Scoring parts", "by_layer", model, passages, weights.content_id, job
-    )
-    return pd.Series(made.facts["kl"], name="KL")
+    job = partial(_by_layer, model, passages.cases, weights.folder / WEIGHTS_FILE)
+    about = weights.content_id, passages.cases
+    made = _measured(workspace, "quality", "Scoring parts", model, about, job)
+    return pd.Series(made["kl"], name="KL")
 
 
 def summarize(tokens: pd.DataFrame) -> Json:
     """Means with 95% intervals, by a bootstrap over blocks of tokens."""
-    blocks = tokens.groupby(np.arange(len(tokens)) // min(BLOCK_TOKENS, len(tokens) // 4))
+    size = max(1, min(BLOCK_TOKENS, len(tokens) // 4))
+    blocks = tokens.groupby(np.arange(len(tokens)) // size)
     sums, sizes = blocks.sum(), blocks.size().to_numpy()
     draws = np.random.default_rng(0).integers(len(sums), size=(2000, len(sums)))
     figures = {"kl": "kl", "top_token": "agrees", "perplexity": "loss"}
@@ -107,31 +156,33 @@ def standard_kl(workspace: Workspace, program: Program) -> float | None:
 
 
 def _measured(
-    workspace: Workspace,
-    label: str,
-    function: str,
-    model: Model,
-    passages: Passages,
-    subject: str,
-    job: worker.Job,
-) -> Artifact:
+    workspace: Workspace, kind: str, label: str, model: Model, about: object, job: worker.Job
+) -> Json:
     def build(_: Path) -> Json:
         with Host.busy():
             return workspace.in_worker(label, job)
 
-    inputs = {"model": model.content, "subject": subject, "text": digest(passages.tokens)}
-    return workspace.make("quality", function, inputs | {"tools": tool_versions(*TOOLS)}, build)
+    inputs = {"model": model.content, "about": digest(about), "tools": tool_versions(*TOOLS)}
+    return workspace.make(kind, label.lower(), inputs, build).facts
 
 
-def _score(model: Model, passages: Passages, path: Path) -> Json:
+def _score(model: Model, cases: Cases, program: Path) -> Json:
     from nbhelpers.quality import divergence
 
-    shape = model.artifact.facts["shape"]
-    return divergence.score(shape, str(model.weights_path), passages.tokens, str(path))
+    return divergence.score(model, cases, program)
 
 
-def _by_layer(model: Model, passages: Passages, path: Path) -> Json:
+def _by_layer(model: Model, cases: Cases, weights: Path) -> Json:
     from nbhelpers.quality import divergence
 
-    shape = model.artifact.facts["shape"]
-    return divergence.by_layer(shape, str(model.weights_path), passages.tokens, str(path))
+    return divergence.by_layer(model, cases, weights)
+
+
+def _answers(model: Model, requests: Requests, program: Path) -> Json:
+    from nbhelpers.run.logits import Engine
+
+    engine, found = Engine(str(program)), []
+    for index, (prompt, limit) in enumerate(requests):
+        worker.advance(index / len(requests), "the exported file")
+        found.append(list(engine.generate(prompt, limit, 0, model.tokenizer.eos_ids)))
+    return {"answers": found}

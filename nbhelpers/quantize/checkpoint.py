@@ -7,21 +7,23 @@ from safetensors.torch import save_file
 
 from nbhelpers._core.worker import advance
 from nbhelpers.model import Model
+from nbhelpers.model.chats import Text
 from nbhelpers.model.convert import read_weights
-from nbhelpers.model.transformer import Transformer
+from nbhelpers.model.transformer import Transformer, fastest_device
 from nbhelpers.quantize import fidelity
 from nbhelpers.quantize.calibration import calibrate
 from nbhelpers.quantize.integers import Rounded
 from nbhelpers.quantize.nearest import round_each
-from nbhelpers.quantize.text import calibration_rows
+from nbhelpers.quantize.text import calibration_rows, excerpt
 from nbhelpers.workspace import Json
 
 
-def write_integers(model: Model, settings: Json, text: str | None, path: Path) -> Json:
+def write_integers(model: Model, settings: Json, text: Text | None, path: Path) -> Json:
     torch.set_grad_enabled(False)
     shape, weights = model.shape, read_weights(model.weights_path)
     groups = settings["group_size"], settings["embedding_group_size"]
-    device = torch.device("cpu")
+    device, text = torch.device("cpu"), text and excerpt(model.tokenizer, text)
+    chats = [chat.id for chat in text] if isinstance(text, list) else []
     if settings["rounding"] == "nearest":
         stored = round_each(weights, settings["bits"], *groups)
     else:
@@ -33,13 +35,4 @@ def write_integers(model: Model, settings: Json, text: str | None, path: Path) -
     probe = model.tokenizer.encode(model.tokenizer.plain_prompt(fidelity.PROBE))
     error = fidelity.require_close(Transformer(shape, weights), Rounded(shape, stored), probe)
     save_file({name: tensor.contiguous() for name, tensor in stored.items()}, path)
-    return {"kl": round(error, 4), "device": device.type}
-
-
-def fastest_device(needed_bytes: float) -> torch.device:
-    """CUDA or Apple's GPU, if there is one with room for the work."""
-    if torch.cuda.is_available() and torch.cuda.mem_get_info()[0] > needed_bytes:
-        return torch.device("cuda")
-    if torch.backends.mps.is_available() and torch.mps.recommended_max_memory() > needed_bytes:
-        return torch.device("mps")
-    return torch.device("cpu")
+    return {"kl": round(error, 4), "device": device.type, "chats": chats}

@@ -1,5 +1,6 @@
 """Calibration text that needs no data set: the float model writes it."""
 
+import random
 from collections.abc import Mapping
 
 import torch
@@ -9,6 +10,7 @@ from torch.nn import functional
 from nbhelpers._core.errors import CookbookError
 from nbhelpers._core.worker import advance
 from nbhelpers.model import Shape, Tokenizer
+from nbhelpers.model.chats import Text
 from nbhelpers.model.shape import RESIDENT_FLOAT_BYTES
 from nbhelpers.model.transformer import Position, Transformer
 
@@ -27,11 +29,11 @@ OPENINGS = (
     *("The", "In", "A", "When", "After", "This", "It", "We", "She", "He", "On", "During"),
     *("Chapter 1\n", "Abstract\n", "History\n", '"', "# ", "def", "Dear", "Q:", "1.", "Der", "El"),
 )
-FEWEST_ROWS = 8
+FEWEST_ROWS, CHAT_OPENING, PIECE_CHARACTERS = 8, 3, 32 * ROW_TOKENS
 
 
 def calibration_rows(
-    shape: Shape, weights: Mapping[str, Tensor], tokenizer: Tokenizer, text: str | None
+    shape: Shape, weights: Mapping[str, Tensor], tokenizer: Tokenizer, text: Text | None
 ) -> Tensor:
     if text is None:
         return sample_rows(shape, weights, tokenizer, ROWS, ROW_TOKENS)
@@ -86,9 +88,25 @@ class _Writer(Transformer):
         return functional.scaled_dot_product_attention(grouped, keys, values)
 
 
-def rows_from_text(tokenizer: Tokenizer, text: str, rows: int, length: int) -> Tensor:
+def excerpt(tokenizer: Tokenizer, text: Text) -> Text:
+    """Enough for the rows, from all over the user's file. The rest is never tokenized."""
+    if isinstance(text, str):
+        starts = range(0, len(text), max(len(text) // ROWS, PIECE_CHARACTERS))
+        return "".join(text[start : start + PIECE_CHARACTERS] for start in starts)
+    chosen, tokens = random.Random(0).sample(text, len(text)), 0
+    for count, chat in enumerate(chosen, 1):
+        if (tokens := tokens + len(chat.tokens(tokenizer, PIECE_CHARACTERS))) >= ROWS * ROW_TOKENS:
+            return chosen[:count]
+    return chosen
+
+
+def rows_from_text(tokenizer: Tokenizer, text: Text, rows: int, length: int) -> Tensor:
     """Up to `rows` rows, spread evenly over the user's own text."""
-    opening, ids = tokenizer.encode(tokenizer.bos), tokenizer.encode(text)
+    if isinstance(text, str):
+        opening, ids = tokenizer.encode(tokenizer.bos), tokenizer.encode(text)
+    else:
+        ids = [token for chat in text for token in chat.tokens(tokenizer, PIECE_CHARACTERS)]
+        opening = ids[:CHAT_OPENING]  # a model treats its first tokens unlike any others
     step = length - len(opening)
     if len(ids) < FEWEST_ROWS * step:
         raise CookbookError(
