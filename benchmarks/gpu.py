@@ -39,7 +39,11 @@ def export_files(workspace, files, variants, llama_cpp):
         for variant in variants:
             recipe, *words = variant.split()
             quantization = "4w" if "4w" in words else "8da4w"
-            options = export.plan(model.shape, recipe, (), quantization, fp16="fp16" in words)
+            group_size = max((int(word) for word in words if word.isdigit()), default=0)
+            if model.shape.dim % (group_size or 1):
+                continue
+            choices = {"group_size": group_size, "fp16": "fp16" in words}
+            options = export.plan(model.shape, recipe, (), quantization, **choices)
             integers = (made_up.integers if model is large else export.quantize)(
                 workspace, model, options
             )
@@ -108,7 +112,8 @@ def main():
     parser.add_argument("--runner", type=Path, help="a plain llama_main with Vulkan")
     parser.add_argument("--llama-cpp", type=Path, help="has llama-bench and llama-quantize")
     parser.add_argument("--workspace", type=Path, help="default: FOLDER/workspace")
-    parser.add_argument("--variants", default="calibrated,calibrated fp16")
+    usual = "calibrated,calibrated fp16,calibrated 128"
+    parser.add_argument("--variants", default=usual, help="a recipe, then 4w, fp16 or a group size")
     parser.add_argument("--stage", choices=["export", "report"])
     arguments = parser.parse_args()
     workspace = Workspace(arguments.workspace or arguments.folder / "workspace")

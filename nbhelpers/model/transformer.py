@@ -51,7 +51,8 @@ class Transformer(nn.Module):
         name, batch = f"layers.{layer}.attention", hidden.shape[0]
         (stacked,) = self.read(hidden, f"{name}_norm", f"{name}.wqkv")
         heads = stacked.view(batch, -1, sum(self.head_counts), self.shape.head_dim)
-        mixed = self.attend(*self.split(heads, layer, position), layer, position)
+        query, key, value = self.split(heads, layer, position)
+        mixed = self.attend(query, key, value, layer, position)
         mixed = mixed.reshape(batch, -1, self.shape.n_heads * self.shape.head_dim)
         return self.write(hidden, mixed, f"{name}.wo")
 
@@ -127,8 +128,10 @@ class Transformer(nn.Module):
         self, query: Tensor, key: Tensor, value: Tensor, layer: int, position: Position
     ) -> Tensor:
         """Causal attention over this call's tokens. A KV cache would add the earlier calls'."""
-        by_head = (each.transpose(1, 2) for each in (query, key, value))
-        mixed = functional.scaled_dot_product_attention(*by_head, is_causal=True, enable_gqa=True)
+        query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+        mixed = functional.scaled_dot_product_attention(
+            query, key, value, is_causal=True, enable_gqa=True
+        )
         return mixed.transpose(1, 2)
 
 

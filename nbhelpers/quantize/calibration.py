@@ -21,7 +21,8 @@ from nbhelpers.quantize.integers import TO_EMBEDDING, Quantized, Rounded
 from nbhelpers.quantize.rotate import random_rotation, rotate_block
 
 DOWN_BALANCE = 0.25  # the down projection's inputs are not rotated, so they keep their outliers
-ONE_TABLE_SHARE, ONE_TABLE_NATS = 0.05, 0.002  # what sharing a table may add to the divergence
+ONE_TABLE_SHARE, ONE_TABLE_NATS = 0.1, 0.002  # what sharing a table may add to the divergence
+ROWS_FOR_EACH_UNSEEN = 13  # that is judged on rows that nothing was fitted to
 
 
 def calibrate(
@@ -32,6 +33,8 @@ def calibrate(
     embedding_group_size: int,
 ) -> dict[str, Tensor]:
     """The tensors of a file of quantized weights."""
+    unseen = max(1, len(tokens) // ROWS_FOR_EACH_UNSEEN)
+    tokens, sample = tokens[:-unseen], tokens[-unseen:]
     both = _SideBySide(shape, weights, group_size, embedding_group_size)
     hidden = both.hidden(tokens)
     advance(0.88, "the output layer")
@@ -45,7 +48,7 @@ def calibrate(
     if shape.tied:
         advance(0.95, "one table for the embedding and the output layer")
         shared = stored | _fit_embedding(stored, weights["tok_embeddings.weight"], both.rotation)
-        sample, exact = tokens[:6], Transformer(shape, weights)
+        exact = Transformer(shape, weights)
         own, one = (_error(exact, Rounded(shape, s, False, True), sample) for s in (stored, shared))
         print(f"KL with two tables {own:.4f}, and with one {one:.4f}")  # for the log
         return shared if one - own <= ONE_TABLE_SHARE * own + ONE_TABLE_NATS else stored

@@ -14,7 +14,7 @@ from nbhelpers.model.chats import Text
 from nbhelpers.model.shape import RESIDENT_FLOAT_BYTES
 from nbhelpers.model.transformer import Position, Transformer
 
-ROWS, ROW_TOKENS = 48, 256
+ROWS, ROW_TOKENS = 52, 256
 # Half of the rows answer a request and half continue a document, so both uses are calibrated.
 REQUESTS = (
     "Explain how {} works.",

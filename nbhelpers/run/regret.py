@@ -31,7 +31,7 @@ def score(
     torch.set_num_threads(threads or torch.get_num_threads())
     control, speller = Rounded(model.shape, load_file(weights), **how), _Speller(model.tokenizer)
     cases = {a: (model.tokenizer.encode(a[0]), speller.tokens(a[1])) for a in answers}
-    scored = {}
+    scored: dict[tuple[str, bytes], Json] = {}
     for batch in _batches(cases):
         advance(len(scored) / len(cases), "scoring answers")
         for answer, logits in zip(batch, _logits(control, [cases[a] for a in batch]), strict=True):
