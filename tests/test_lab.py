@@ -1,5 +1,6 @@
 """Real JupyterLab, in headless Chromium."""
 
+import re
 import shutil
 import sys
 
@@ -181,8 +182,37 @@ def test_choosing_a_recipe_changes_the_estimate_and_not_the_notebook(lab):
     expect(run_last_cell(page)).to_contain_text("calibrated")
 
 
-def test_the_prompt_box_streams_an_answer(lab):
-    page = lab[0]("deploy", "widgets.prompt_box", cpu_threads=1)
-    page.locator(".widget-textarea textarea").fill(tiny.SPLIT_QUESTION)
+def test_the_prompt_box_answers_once_and_leaves_the_notebooks_prompt_alone(lab):
+    page = lab[0]("deploy", "widgets.prompt_box", then="print(prompt, chat.text)", cpu_threads=1)
+    box, transcript = (
+        page.locator(c) for c in (".widget-textarea textarea", ".widget-html-content")
+    )
+    box.fill(tiny.SPLIT_QUESTION)
+    page.get_by_role("button", name="Send").dblclick()
+    expect(transcript).to_contain_text("tokens/s")
+    box.fill("word " * 300)
     page.get_by_role("button", name="Send").click()
-    expect(page.locator(".widget-html-content")).to_contain_text(tiny.SPLIT_ANSWER)
+    expect(transcript).to_contain_text("this program takes 255")
+    assert transcript.inner_text().count(tiny.SPLIT_ANSWER) == 1
+    expect(run_last_cell(page)).to_contain_text(f"{tiny.QUESTION} {tiny.ANSWER}")
+
+
+def test_a_notebook_opened_too_early_names_all_those_to_run_first(lab, tmp_path):
+    page = lab[0]("deploy", "step.deployments()", workspace=str(tmp_path / "empty"))
+    expect(page.locator(".jp-OutputArea-output")).to_contain_text(
+        re.compile("01_setup.*02_export.*03_build")
+    )
+
+
+def test_07_with_no_results_says_what_to_do(lab, workspace):
+    page = lab[0]("compare", "step.finish(", workspace=str(workspace.root), measure=False)
+    expect(page.locator(".jp-OutputArea-output").last).to_contain_text("There are no samples yet")
+
+
+def test_a_first_export_runs_inside_jupyterlab(lab):
+    run_notebook, notes = lab
+    sizes = {"context_length": 96, "backends": ["xnnpack"]}
+    page = run_notebook("export", "step.finish(", then="print('all', 'done')", **sizes)
+    wait_until(lambda: notes.programs()[0].context_length == 96, seconds=600)
+    assert [program.backend for program in notes.programs()] == ["xnnpack"]
+    page.close()

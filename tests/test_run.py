@@ -77,7 +77,7 @@ def test_a_prompt_that_looks_like_a_log_is_only_a_prompt(deployment):
     assert deployment.generate(prompt, max_new_tokens=2).metrics["prompt_tokens"] > 50
 
 
-def test_the_wheels_own_log_of_a_failure_is_understood(deployment):
+def test_the_python_runtimes_own_log_of_a_failure_is_understood(deployment):
     vulkan = Notes(deployment.workspace).programs()[0]
     flags = [
         f"--model_path={vulkan.path}",

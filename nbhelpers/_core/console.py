@@ -5,7 +5,8 @@ import re
 import shlex
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +33,19 @@ def print_piece(text: str) -> None:
     """Print streamed text as it comes."""
     if text:
         print(text, end="", flush=True)
+
+
+@contextmanager
+def hushed() -> Iterator[None]:
+    """Drop what C++ libraries log meanwhile, such as ExecuTorch's notes on the processor."""
+    kept = os.dup(2)
+    with open(os.devnull, "w") as nowhere:
+        os.dup2(nowhere.fileno(), 2)
+    try:
+        yield
+    finally:
+        os.dup2(kept, 2)
+        os.close(kept)
 
 
 def size_text(size_bytes: float) -> str:

@@ -39,4 +39,5 @@ def with_all_fields(samples: pd.DataFrame) -> pd.DataFrame:
     """The same table with a column for each field, whichever release stored the samples."""
     lacking = {name: None for name in Sample.model_fields if name not in samples}
     numbers = [*_FIELDS[Count], *_FIELDS[Amount], *_FIELDS[float]]
-    return samples.assign(**lacking).astype(dict.fromkeys(numbers, float))
+    samples = samples.assign(**lacking).astype(dict.fromkeys(numbers, float))
+    return samples.replace({"runner": {"^wheel ": "Python runtime "}}, regex=True)  # 0.1's name

@@ -40,7 +40,7 @@ class Runner:
         if self.artifact:
             slowed = " (tracing)" if self.can_trace else ""  # it times each operator, asked or not
             return f"{BINARY} {self.artifact.sha256(BINARY)[:12]}{slowed}"
-        return f"wheel {tool_versions('executorch')['executorch']}"
+        return f"Python runtime {tool_versions('executorch')['executorch']}"
 
     @property
     def uploads(self) -> list[Upload]:
