@@ -1,8 +1,8 @@
 """The one transformer, in plain PyTorch.
 
-Calibration, the checks and both back ends run this definition. They replace only the operations
-in its second half. Weights have Meta's names, and become 32-bit floats one matrix at a time, so
-a model that is mapped from disk needs little memory.
+Calibration, the checks and both back ends run this definition, each replacing some of the
+operations at its end. Weights have Meta's names, and become 32-bit floats one matrix at a time,
+so a model that is mapped from disk needs little memory.
 """
 
 import math
