@@ -1,0 +1,35 @@
+"""The time to calibrate random weights of Llama 3.2 1B's shape, on the fastest device here.
+
+    python benchmarks/calibration.py WORKSPACE
+
+It needs PyTorch but not ExecuTorch. The workspace lends its model's tokenizer, for the prompts.
+"""
+
+import sys
+import time
+from dataclasses import replace
+
+import torch
+
+from nbhelpers.model import Tokenizer
+from nbhelpers.model.shape import KNOWN_SHAPES
+from nbhelpers.model.transformer import fastest_device
+from nbhelpers.quantize.calibration import calibrate
+from nbhelpers.quantize.text import ROW_TOKENS, ROWS, sample_rows
+from nbhelpers.workspace import Workspace
+
+shape = replace(KNOWN_SHAPES["meta-llama/Llama-3.2-1B-Instruct"], tied=True)
+tokenizer = Tokenizer(Workspace(sys.argv[1]).artifacts("tokenizers")[0])
+torch.set_grad_enabled(False)
+with fastest_device(shape.calibration_bytes) as device:
+    weights = {
+        name: (torch.randn(size) * 0.02 if len(size) == 2 else torch.ones(size)).bfloat16()
+        for name, size in shape.tensor_shapes.items()
+    }
+    weights["output.weight"], start = weights["tok_embeddings.weight"], time.monotonic()
+    calibrate(shape, weights, sample_rows(shape, weights, tokenizer, ROWS, ROW_TOKENS), 64, 32)
+print(f"RESULT {time.monotonic() - start:.0f} s on {device}")
+if device.type == "cuda":
+    print(
+        f"RESULT {torch.cuda.get_device_name()}, {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB"
+    )
