@@ -30,6 +30,5 @@ with fastest_device(shape.calibration_bytes) as device:
     calibrate(shape, weights, sample_rows(shape, weights, tokenizer, ROWS, ROW_TOKENS), 64, 32)
 print(f"RESULT {time.monotonic() - start:.0f} s on {device}")
 if device.type == "cuda":
-    print(
-        f"RESULT {torch.cuda.get_device_name()}, {torch.cuda.max_memory_allocated() / 2**30:.1f} GiB"
-    )
+    peak = torch.cuda.max_memory_allocated() / 2**30
+    print(f"RESULT {torch.cuda.get_device_name()}, {peak:.1f} GiB")

@@ -53,7 +53,8 @@ def integers(workspace, _model, options):
     def build(folder):
         stored = {}
         for name, size in SHAPE.tensor_shapes.items():
-            group = options.embedding_group_size if "embeddings" in name else options.group_size
+            finer = "embeddings" in name or (name == "output.weight" and options.rounding == "gptq")
+            group = options.embedding_group_size if finer else options.group_size
             if len(size) == 1 or not group:
                 stored[name] = Floats()[name]
                 continue

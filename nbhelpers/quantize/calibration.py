@@ -42,6 +42,7 @@ def calibrate(
     # Softmax ignores what all rows share, and that is much of their size.
     output -= output[tokens.flatten()].mean(0)
     both.weights = {"norm.weight": torch.ones(shape.dim), "output.weight": output}
+    both.group_size = embedding_group_size  # its errors reach the logits undiluted
     both.round_readers(hidden, "norm", ["output"])
     stored = both.stored
     del both.weights, output

@@ -60,8 +60,7 @@ class Rounder:
         scales = search_scales(weight, self.group_size, self.importance)
         integers = self._integers(weight, scales)
         slabs = (each.split(ROWS_PER_REFIT) for each in (weight, integers, scales))
-        scales = torch.cat([*map(self._refitted, *slabs)])
-        return Quantized(self._revisited(weight, integers, scales).to(torch.int8), scales)
+        return Quantized(integers.to(torch.int8), torch.cat([*map(self._refitted, *slabs)]))
 
     def _integers(self, weight: Tensor, scales: Tensor) -> Tensor:
         # Transposed, so that a column is contiguous. Once rounded, a column holds its error.
@@ -90,22 +89,6 @@ class Rounder:
         aim = (weight @ self.hessian).mul_(integers).view(rows, -1, size).sum(-1) + anchor * scales
         solved = torch.linalg.solve(normal + torch.diag_embed(anchor), aim)
         return representable(solved.clamp(scales / 2, scales * 2))
-
-    def _revisited(self, weight: Tensor, integers: Tensor, scales: Tensor) -> Tensor:
-        """Choose each column once more, now that the others and the scales are known."""
-        steps, columns = scales.T.repeat_interleave(self.group_size, 0), integers.T.contiguous()
-        spread = self.hessian / self.hessian.diag()[:, None]
-        errors = weight.T.contiguous().addcmul(columns, steps, value=-1)
-        for start in range(0, len(columns), COLUMNS_PER_BLOCK):
-            end = min(start + COLUMNS_PER_BLOCK, len(columns))
-            pulls, moves = spread[start:end] @ errors, torch.zeros_like(errors[start:end])
-            for i, (pull, move) in enumerate(zip(pulls, moves, strict=True), start):
-                pull.addmv_(moves[: i - start].T, spread[i, start:i], alpha=-1)
-                chosen = _round(columns[i].addcdiv(pull, steps[i]))
-                torch.mul(chosen - columns[i], steps[i], out=move)
-                columns[i] = chosen
-            errors[start:end] -= moves
-        return columns.T.contiguous()
 
 
 def _round(values: Tensor) -> Tensor:
