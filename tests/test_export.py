@@ -186,7 +186,8 @@ def test_a_file_declares_what_it_takes_and_the_models_own_ids(notes):
 @pytest.mark.parametrize(("quantization", "backend"), [("8da8w", "xnnpack"), ("4w", "vulkan")])
 def test_the_other_modes_are_delegated_too(notes, quantization, backend):
     model, space = notes.model(), notes.workspace
-    options = export.plan(model.shape, "lean", [backend], quantization, context_length=256)
+    sizes = {"context_length": 256, "prefill_chunk": tiny.WIDTH}
+    options = export.plan(model.shape, "lean", [backend], quantization, **sizes)
     (program,) = export.lower(
         space, model, export.quantize(space, model, options), options, [backend]
     )
