@@ -5,6 +5,7 @@ That is what makes a real adbd safe to start, and it proves that nothing needs t
 
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -39,6 +40,8 @@ UNSHARE = [
 
 
 def pytest_configure(config):
+    # A shell's background job ignores Ctrl-C, and so would the runs that tests interrupt.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     if ISOLATED in os.environ or not shutil.which("unshare"):
         return
     if subprocess.run([*UNSHARE, "true"], capture_output=True).returncode:
