@@ -154,7 +154,7 @@ def test_an_interrupted_export_leaves_no_process_and_nothing_to_trust(workspace,
         "99",
     ]
     with subprocess.Popen(argv, stderr=subprocess.PIPE, text=True) as run:
-        wait_until(lambda: descendant(run.pid, "export.lower"))
+        wait_until(lambda: descendant(run.pid, "Exporting-for"))
         children = psutil.Process(run.pid).children(recursive=True)
         run.send_signal(how)
         assert run.wait(30) != 0 and "Traceback" not in run.stderr.read()
@@ -199,7 +199,7 @@ def test_the_solutions_run(complete, tmp_path):
         tmp_path / "out.ipynb",
     ]
     subprocess.run([*argv, "-r", "workspace", folder], check=True, capture_output=True)
-    assert "cannot honour top_p" in outputs_of(tmp_path / "out.ipynb")
+    assert re.search(r"\d+ turns of \d+ tokens", outputs_of(tmp_path / "out.ipynb"))  # the last one
 
 
 @pytest.fixture(scope="module")
