@@ -157,8 +157,10 @@ def test_a_file_that_was_written_wrongly_fails_and_no_driver_is_blamed(deploymen
     assert "driver" not in str(failure.value)
 
 
-def test_a_file_from_elsewhere_is_never_its_own_control(deployment, tokenizer, tiny_model):
-    space = deployment.workspace
+def test_a_file_from_elsewhere_is_never_its_own_control(
+    deployment, tokenizer, tiny_model, tmp_path
+):
+    space = Workspace(tmp_path / "elsewhere")
     foreign = export.adopt(space, str(deployment.program.path), str(tiny_model / "tokenizer.json"))
     answer = (tokenizer.chat_prompt(tiny.QUESTION), tiny.ANSWER.encode())
     assert check.check_answers(space, foreign, [answer])[0].check == "unchecked"
