@@ -72,11 +72,12 @@ def _regrets(
             likeliest = logits[index].topk(min(CANDIDATES, logits.shape[1])).indices.tolist()
             better = next((t for t in likeliest if speller.begins(rest, t)), tokens[index])
             if better != tokens[index]:
-                after = rest.removeprefix(speller.tokenizer.piece(better))
-                tokens, respellings = (
-                    [*tokens[:index], better, *speller.tokens(after)],
-                    respellings + 1,
-                )
+                tokens, respellings = tokens[:index], respellings + 1
+                # A model that repeats one token prints what the tokenizer would merge.
+                while speller.begins(rest, better):
+                    tokens.append(better)
+                    rest = rest.removeprefix(speller.tokenizer.piece(better))
+                tokens += speller.tokens(rest)
                 (logits,) = _logits(control, [(prompt, tokens)])
                 continue
             if regret > worst:
