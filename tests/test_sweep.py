@@ -32,7 +32,8 @@ def space(complete, tmp_path):
 @pytest.fixture
 def grid(tiny_model, tmp_path):
     def write(text):
-        small = "context_length: 256\nbackends: xnnpack\ngeneration_length: 4\ncpu_threads: 1\n"
+        small = "context_length: 256\nprefill_chunk: 64\nbackends: xnnpack\n"
+        small += "generation_length: 4\ncpu_threads: 1\n"
         (tmp_path / "grid.yaml").write_text(f"model: {tiny_model}\n{small}{text}")
         return tmp_path / "grid.yaml"
 
