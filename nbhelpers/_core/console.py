@@ -6,7 +6,7 @@ import shlex
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr
 from pathlib import Path
 from typing import Any
 
@@ -39,13 +39,14 @@ def print_piece(text: str) -> None:
 def hushed() -> Iterator[None]:
     """Drop what C++ libraries log meanwhile, such as ExecuTorch's notes on the processor."""
     kept = os.dup(2)
-    with open(os.devnull, "w") as nowhere:
+    # Some write to the descriptor, and some through Python's `sys.stderr`.
+    with open(os.devnull, "w") as nowhere, redirect_stderr(nowhere):
         os.dup2(nowhere.fileno(), 2)
-    try:
-        yield
-    finally:
-        os.dup2(kept, 2)
-        os.close(kept)
+        try:
+            yield
+        finally:
+            os.dup2(kept, 2)
+            os.close(kept)
 
 
 def size_text(size_bytes: float) -> str:
