@@ -15,7 +15,8 @@ from safetensors.torch import save_file
 from nbhelpers.export.artifacts import WEIGHTS_FILE
 from nbhelpers.model import Model, import_tokenizer
 from nbhelpers.model.shape import KNOWN_SHAPES
-from nbhelpers.quantize.integers import TO_EMBEDDING, Quantized
+from nbhelpers.quantize.integers import FREQUENT, TO_EMBEDDING, Quantized
+from nbhelpers.workspace import tool_versions
 
 SHAPE = replace(KNOWN_SHAPES["meta-llama/Llama-3.2-1B-Instruct"], tied=True)
 STEP = 2**-8
@@ -53,8 +54,7 @@ def integers(workspace, _model, options):
     def build(folder):
         stored = {}
         for name, size in SHAPE.tensor_shapes.items():
-            finer = "embeddings" in name or (name == "output.weight" and options.rounding == "gptq")
-            group = options.embedding_group_size if finer else options.group_size
+            group = options.embedding_group_size if "embeddings" in name else options.group_size
             if len(size) == 1 or not group:
                 stored[name] = Floats()[name]
                 continue
@@ -62,9 +62,12 @@ def integers(workspace, _model, options):
             scales[len(stored)] *= 2  # or a file would store equal scales only once
             stored |= Quantized(matrix(name), scales).stored(name.removesuffix(".weight"))
         if options.rounding == "gptq":
+            first = Quantized.load(stored, "output", slice(SHAPE.frequent_tokens))
+            stored |= Quantized(first.integers.flip(1), first.scales / 16).stored(FREQUENT)
             stored[f"{TO_EMBEDDING}.weight"] = torch.eye(SHAPE.dim)
             stored[f"{TO_EMBEDDING}.bias"] = torch.zeros(SHAPE.dim)
         save_file(stored, folder / WEIGHTS_FILE)
 
     inputs = {"made up": options.recipe, "group_size": options.group_size}
+    inputs |= tool_versions("nbhelpers")
     return workspace.make("weights", f"made-up-1B-{options.recipe}", inputs, build)

@@ -14,8 +14,9 @@ from nbhelpers.quantize import fidelity, gptq, rotate
 from nbhelpers.quantize import text as sample
 from nbhelpers.quantize.calibration import calibrate
 from nbhelpers.quantize.fidelity import divergence
-from nbhelpers.quantize.integers import TO_EMBEDDING, Rounded
+from nbhelpers.quantize.integers import FREQUENT, TO_EMBEDDING, Rounded
 from nbhelpers.quantize.nearest import round_each, round_to_nearest
+from nbhelpers.quantize.sensitivity import sensitivities
 from nbhelpers.workspace import Workspace
 
 
@@ -50,6 +51,43 @@ def test_gptq_halves_the_error_of_rounding_on_correlated_inputs():
     )
     assert ours < nearest / 2
     assert rounded.integers.min() >= -8 and rounded.integers.max() <= 7
+
+
+def test_rounding_in_turns_moves_the_error_to_outputs_that_matter_less():
+    torch.manual_seed(0)
+    matters = torch.linalg.qr(torch.randn(64, 64)).Q * torch.logspace(0, -1.5, 64)
+    weight, rounder = torch.randn(64, 128), gptq.Rounder(torch.eye(128), 32)
+    in_turns = rounder.in_turns(weight, matters @ matters.T + 0.01 * torch.eye(64))
+    ours, plain = (
+        (matters.T @ (q.dequantize() - weight)).square().sum() for q in (in_turns, rounder(weight))
+    )
+    assert ours < 0.7 * plain
+
+
+def test_sensitivities_turn_as_those_of_the_rotated_model_do():
+    torch.manual_seed(0)
+    shape, tokens = Shape(64, 1, 4, 2, 16, 128, 32, 1e-5, 1e4), torch.randint(32, (4, 20))
+    sizes, rotation = shape.tensor_shapes.items(), rotate.random_rotation(64, 0)
+    weights = {n: torch.randn(s) / 8 if len(s) == 2 else torch.ones(s) for n, s in sizes}
+    turned = weights | rotate.rotate_block(shape, weights, 0, rotation)
+    turned |= {n: weights[n] @ rotation for n in ("tok_embeddings.weight", "output.weight")}
+    found, expected = (sensitivities(shape, each, tokens) for each in (weights, turned))
+    assert len(found) == 4
+    for name, moments in found.items():
+        moments = rotate.rotate_moments(shape, name, moments, rotation)
+        torch.testing.assert_close(moments, expected[name], atol=1e-3, rtol=0)
+
+
+def test_the_first_tokens_logits_gain_from_their_second_layer(model, weights):
+    rows = sample.sample_rows(model.shape, weights, model.tokenizer, 16, 64)
+    shape, draws = replace(model.shape, n_layers=0, tied=False), torch.randn(50, tiny.WIDTH)
+    rounded = Rounded(shape, stored := calibrate(shape, weights, rows, 32, 32))
+    coarse = Rounded(shape, {n: t for n, t in stored.items() if FREQUENT not in n})
+    exact = Transformer(shape, weights).logits(draws)
+    turned = draws @ rotate.random_rotation(tiny.WIDTH, 0)
+    first = slice(shape.frequent_tokens)
+    fine, rough = ((m.logits(turned) - exact)[:, first].std(1).mean() for m in (rounded, coarse))
+    assert fine < rough / 2
 
 
 def test_rows_of_zeros_get_positive_scales():

@@ -55,7 +55,7 @@ class GpuGraph(Traced):
             self.keep(f"{name}.bias", bias)
         # A group's sum corrects for the inputs' zero point. Where that is 0, any sums will do, and
         # equal ones are stored once. The output layer sees one token, so its are never read.
-        if name == "output":
+        if name.endswith("output"):
             sums = torch.zeros(1, ROWS_PER_TILE, dtype=torch.int32)
         elif self.rotated and not name.endswith(("wo", "w2")):
             sums = torch.zeros(weight.scales.T.shape, dtype=torch.int32)

@@ -186,7 +186,8 @@ def estimate_parts(shape: Shape, options: Options, backend: str) -> dict[str, in
     on_gpu, rotated = BACKENDS[backend].on_gpu, options.rounding == "gptq"
     group, table_group = options.group_size or shape.dim, options.embedding_group_size
     block_groups = (shape.linear_weights - shape.embedding_weights) / group
-    output_groups = shape.embedding_weights / ((rotated and table_group) or group)
+    finer = rotated * shape.frequent_tokens * shape.dim
+    output_groups = (shape.embedding_weights + finer) / group
     # XNNPACK keeps a 16-bit scale for each group. Vulkan keeps a 32-bit scale, and a 32-bit sum
     # for the layers whose inputs' scales are measured.
     sums = block_groups + output_groups * (options.gpu_graph == "upstream")
@@ -194,12 +195,12 @@ def estimate_parts(shape: Shape, options: Options, backend: str) -> dict[str, in
         sums = (
             shape.n_layers * shape.dim * (shape.n_heads * shape.head_dim + shape.hidden_dim) / group
         )
-    linears = shape.linear_weights * options.mode.weight_bits / 8
+    linears = (shape.linear_weights + finer) * options.mode.weight_bits / 8
     linears += (4 if on_gpu else 2) * (block_groups + output_groups)
     linears += 4 * sums * (on_gpu and options.mode.rounds_inputs)
     table = shape.embedding_weights * (0.5 + 4 / table_group if table_group else 4)
     if on_gpu and rotated and shape.tied:  # its own copy of the scales, and one float layer
-        table, linears = 4 * output_groups, linears + 4 * shape.dim**2
+        table, linears = 4 * shape.embedding_weights / group, linears + 4 * shape.dim**2
     rest = options.context_length * shape.head_dim * (4 if on_gpu else 8)  # RoPE's tables
     if on_gpu:  # its file also holds one empty cache, which all blocks start from
         rest += shape.kv_cache_bytes(options.context_length) // (2 * shape.n_layers)

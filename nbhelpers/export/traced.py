@@ -8,19 +8,19 @@ from torch import Tensor, nn
 
 from nbhelpers.export.recipes import Options
 from nbhelpers.model.shape import Shape
-from nbhelpers.model.transformer import Transformer
+from nbhelpers.quantize.integers import FREQUENT, Rounded
 
 STACKED = ("attention.wqkv", "attention.wo", *(f"feed_forward.w{i}" for i in (1, 3, 2)))
 
 
-class Traced(Transformer):
+class Traced(Rounded):
     """`torch.export` stores only registered tensors, so each is `keep`t before tracing begins."""
 
     def __init__(self, shape: Shape, stored: Mapping[str, Tensor], options: Options) -> None:
         super().__init__(shape, stored)
         self.options = options
         self.linear_names = [f"layers.{i}.{n}" for i in range(shape.n_layers) for n in STACKED]
-        self.linear_names.append("output")
+        self.linear_names += [name for name in ("output", FREQUENT) if f"{name}.weight" in stored]
         for name, tensor in stored.items():
             if "norm" in name:
                 self.keep(name, tensor.float())

@@ -8,7 +8,6 @@ from typing import Any
 from nbhelpers._core.errors import CookbookError
 from nbhelpers._core.textfile import read_json_object
 
-RESIDENT_FLOAT_BYTES = 6e9  # calibration converts a larger model to floats block by block
 # Meta's params.json says that RoPE is scaled but not by how much. The width tells the release.
 META_ROPE_FACTOR_BY_WIDTH = {2048: 32, 3072: 32, 4096: 8, 8192: 8}
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")  # as config.json's model_type
@@ -77,10 +76,14 @@ class Shape:
         return self.n_layers * block + self.embedding_weights
 
     @property
+    def frequent_tokens(self) -> int:
+        """The first sixth of the vocabulary, which calibration gives more bits, in whole tiles."""
+        return max(self.vocab_size // 48, 1) * 8
+
+    @property
     def calibration_bytes(self) -> int:
-        """The checkpoint, its float copy while it writes the calibration text, and activations."""
-        resident = min(4 * self.linear_weights, RESIDENT_FLOAT_BYTES)
-        return round(1.5e9 + 2 * self.linear_weights + resident + 4e5 * self.hidden_dim)
+        """The checkpoint, the integers, the layers' sensitivities, and activations."""
+        return round(1.5e9 + 4 * self.linear_weights + 4e5 * self.hidden_dim)
 
     def has_rope(self, layer: int) -> bool:
         return not self.no_rope_interval or (layer + 1) % self.no_rope_interval != 0

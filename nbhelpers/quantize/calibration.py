@@ -16,13 +16,14 @@ from nbhelpers.model import Shape
 from nbhelpers.model.transformer import Position, Transformer, parts_of
 from nbhelpers.quantize.fidelity import divergence
 from nbhelpers.quantize.fit import Fit
-from nbhelpers.quantize.gptq import representable, round_with_search
-from nbhelpers.quantize.integers import TO_EMBEDDING, Quantized, Rounded
-from nbhelpers.quantize.rotate import random_rotation, rotate_block
+from nbhelpers.quantize.gptq import Rounder, representable
+from nbhelpers.quantize.integers import FREQUENT, TO_EMBEDDING, Quantized, Rounded
+from nbhelpers.quantize.rotate import random_rotation, rotate_block, rotate_moments
+from nbhelpers.quantize.sensitivity import sensitivities
 
 DOWN_BALANCE = 0.25  # the down projection's inputs are not rotated, so they keep their outliers
 ONE_TABLE_SHARE, ONE_TABLE_NATS = 0.1, 0.002  # what sharing a table may add to the divergence
-ROWS_FOR_EACH_UNSEEN = 13  # that is judged on rows that nothing was fitted to
+ROWS_FOR_EACH_UNSEEN = 25  # that is judged on rows that nothing was fitted to
 
 
 def calibrate(
@@ -36,18 +37,11 @@ def calibrate(
     unseen = max(1, len(tokens) // ROWS_FOR_EACH_UNSEEN)
     tokens, sample = tokens[:-unseen], tokens[-unseen:]
     both = _SideBySide(shape, weights, group_size, embedding_group_size)
-    hidden = both.hidden(tokens)
-    advance(0.88, "the output layer")
-    output = weights["output.weight"].float() * weights["norm.weight"].float() @ both.rotation
-    # Softmax ignores what all rows share, and that is much of their size.
-    output -= output[tokens.flatten()].mean(0)
-    both.weights = {"norm.weight": torch.ones(shape.dim), "output.weight": output}
-    both.group_size = embedding_group_size  # its errors reach the logits undiluted
-    both.round_readers(hidden, "norm", ["output"])
+    both.moments = sensitivities(shape, weights, tokens)
+    both.round_output(both.hidden(tokens), tokens)
     stored = both.stored
-    del both.weights, output
     if shape.tied:
-        advance(0.95, "one table for the embedding and the output layer")
+        advance(0.96, "one table for the embedding and the output layer")
         shared = stored | _fit_embedding(stored, weights["tok_embeddings.weight"], both.rotation)
         exact = Transformer(shape, weights)
         own, one = (_error(exact, Rounded(shape, s, False, True), sample) for s in (stored, shared))
@@ -69,35 +63,32 @@ class _SideBySide(Transformer):
         self.unrotated, self.rotation = weights, random_rotation(shape.dim, seed=0)
         self.group_size, self.table_group_size = group_size, table_group_size
         self.stored: dict[str, Tensor] = {}
+        self.moments: dict[str, Tensor] = {}
 
     def embed(self, tokens: Tensor) -> Tensor:
-        table = self.unrotated["tok_embeddings.weight"].float() @ self.rotation
-        self.stored |= round_with_search(table, self.table_group_size).stored("tok_embeddings")
+        name = "tok_embeddings"
+        table = self.unrotated[f"{name}.weight"].float() @ self.rotation
+        self.stored |= Rounder(self._sensitivity(name), self.table_group_size)(table).stored(name)
         return torch.cat([table[tokens], Rounded(self.shape, self.stored).embed(tokens)])
 
     def attention(self, hidden: Tensor, layer: int, position: Position) -> Tensor:
         count = self.shape.n_layers
-        advance(0.3 + 0.58 * layer / count, f"block {layer + 1} of {count}")
+        advance(0.4 + 0.52 * layer / count, f"block {layer + 1} of {count}")
         self.weights = rotate_block(self.shape, self.unrotated, layer, self.rotation)
         self.stored |= {name: each for name, each in self.weights.items() if each.dim() == 1}
         return super().attention(hidden, layer, position)
 
     def read(self, hidden: Tensor, norm: str, *names: str) -> list[Tensor]:
-        exact, inputs = self.round_readers(hidden, norm, [p for n in names for p in parts_of(n)])
-        rounded = Rounded(self.shape, self.stored)
-        return [torch.cat([self.linear(exact, n), rounded.linear(inputs, n)]) for n in names]
-
-    def round_readers(self, hidden: Tensor, norm: str, names: list[str]) -> tuple[Tensor, Tensor]:
-        """Round the layers that read one norm. Returns both models' inputs to them."""
         exact, inputs = self.norm(hidden, norm).chunk(2)
-        fit, layers = Fit(inputs, exact), [self.weights[f"{name}.weight"] for name in names]
-        weight = fit.corrected(torch.cat(layers))
+        fit = Fit(inputs, exact)
+        weight = fit.corrected(torch.cat([*map(self.matrix, names)]))
         factors = self.stored[f"{norm}.weight"] = fit.column_factors(weight, 0)
-        whole, sizes = fit.round(weight, self.group_size, factors), [*map(len, layers)]
-        parts = map(Quantized, whole.integers.split(sizes), whole.scales.split(sizes))
-        for name, part in zip(names, parts, strict=True):
-            self.stored |= part.stored(name)
-        return exact, inputs * factors
+        whole = self._round(names[0], fit, weight, factors)
+        for part in (part for name in names for part in parts_of(name)):
+            rows = len(self.weights[f"{part}.weight"])
+            self.stored, whole = self.stored | whole[:rows].stored(part), whole[rows:]
+        rounded, inputs = Rounded(self.shape, self.stored), inputs * factors
+        return [torch.cat([self.linear(exact, n), rounded.linear(inputs, n)]) for n in names]
 
     def write(self, hidden: Tensor, inputs: Tensor, name: str) -> Tensor:
         (exact, hidden), (exact_inputs, inputs) = hidden.chunk(2), inputs.chunk(2)
@@ -110,9 +101,34 @@ class _SideBySide(Transformer):
             # The up projection's scales apply the factors that the down projection expects.
             factors, up = fit.column_factors(weight, DOWN_BALANCE), f"{name[:-2]}w3.scales"
             self.stored[up] = representable(self.stored[up] * factors[:, None])
-        rounded = fit.round(weight, self.group_size, factors)
+        rounded = self._round(name, fit, weight, factors)
         self.stored |= rounded.stored(name)
         return torch.cat([exact, hidden + inputs @ (rounded.dequantize() * factors).T])
+
+    def round_output(self, hidden: Tensor, tokens: Tensor) -> None:
+        advance(0.92, "the output layer")
+        self.weights, floats = {"norm.weight": torch.ones(self.shape.dim)}, self.unrotated
+        exact, inputs = self.norm(hidden, "norm").chunk(2)
+        weight = floats["output.weight"].float() * floats["norm.weight"].float() @ self.rotation
+        # Softmax ignores what all rows share, and that is much of their size.
+        weight -= weight[tokens.flatten()].mean(0)
+        weight = (fit := Fit(inputs, exact)).corrected(weight)
+        factors = self.stored["norm.weight"] = fit.column_factors(weight, 0)
+        rounder = fit.rounder(self.group_size, factors)
+        rounded = rounder(weight.div_(factors))
+        # Tokenizers number tokens from the commonest, and those carry most of a prediction.
+        first = slice(self.shape.frequent_tokens)
+        finer = rounder(weight[first] - rounded[first].dequantize())
+        self.stored |= rounded.stored("output") | finer.stored(FREQUENT)
+
+    def _round(self, name: str, fit: Fit, weight: Tensor, factors: Tensor) -> Quantized:
+        rounder, weight = fit.rounder(self.group_size, factors), weight / factors
+        if name in self.moments:
+            return rounder.in_turns(weight, self._sensitivity(name))
+        return rounder(weight)
+
+    def _sensitivity(self, name: str) -> Tensor:
+        return rotate_moments(self.shape, name, self.moments.pop(name), self.rotation)
 
 
 def _fit_embedding(stored: dict[str, Tensor], table: Tensor, rotation: Tensor) -> dict[str, Tensor]:

@@ -4,12 +4,10 @@ import torch
 from torch import Tensor
 
 from nbhelpers.quantize.gptq import Rounder
-from nbhelpers.quantize.integers import Quantized
 
 # Both are shares of the Hessian's diagonal. They are far above GPTQ's usual 0.01, because the
 # calibration text is short and unlike users', and a closer fit to it does worse on theirs.
-DAMPING, CORRECTION_DAMPING = 0.15, 1.5
-WEIGHTS_PER_SLAB = 2**24  # bounds the memory that the output layer takes
+DAMPING, CORRECTION_DAMPING = 0.15, 3
 
 
 class Fit:
@@ -24,7 +22,7 @@ class Fit:
         inputs = inputs.flatten(0, 1)
         self._weighted = inputs if emphasis is None else inputs * emphasis.flatten(0, 1)
         self._drift = float_inputs.flatten(0, 1) - inputs
-        self._hessian = _symmetric_product(self._weighted, inputs)
+        self._hessian = symmetric_product(self._weighted, inputs)
         energy = self._hessian.diag()
         self._energy = energy + 0.1 * energy.median() + 1e-12
 
@@ -47,13 +45,9 @@ class Fit:
         factors = sizes ** (1 - balance) / self._energy ** (balance / 2)
         return factors / factors.median()
 
-    def round(self, weight: Tensor, group_size: int, factors: Tensor) -> Quantized:
-        """The integers for inputs that have been multiplied by `factors`."""
-        rounder = Rounder(self._damped(DAMPING) * factors * factors[:, None], group_size)
-        slabs = [rounder(rows / factors) for rows in weight.split(WEIGHTS_PER_SLAB // len(factors))]
-        return Quantized(
-            torch.cat([s.integers for s in slabs]), torch.cat([s.scales for s in slabs])
-        )
+    def rounder(self, group_size: int, factors: Tensor) -> Rounder:
+        """For inputs that have been multiplied by `factors`."""
+        return Rounder(self._damped(DAMPING) * factors * factors[:, None], group_size)
 
     def _damped(self, share: float) -> Tensor:
         return self._hessian + torch.diag(share * self._energy)
@@ -63,9 +57,9 @@ class Fit:
         return torch.cholesky_solve(self._weighted.T @ targets, factor).T
 
 
-def _symmetric_product(left: Tensor, right: Tensor, strip: int = 256) -> Tensor:
+def symmetric_product(left: Tensor, right: Tensor, strip: int = 256) -> Tensor:
     """`left.T @ right` when that is symmetric, for half of the arithmetic."""
-    product = torch.empty(left.shape[1], left.shape[1])
+    product = left.new_empty(left.shape[1], left.shape[1])
     for start in range(0, len(product), strip):
         rows = left[:, start : start + strip].T @ right[:, start:]
         product[start:, start : start + strip] = rows.T

@@ -1,7 +1,7 @@
 """GPTQ (Frantar et al., 2022): round a matrix so that its *outputs* change as little as possible.
 
-torchao has a GPTQ, but it picks each group's scale from its extremes and rounds columns in their
-stored order. Searching for the scales and rounding the busiest inputs first are most of the gain.
+torchao has a GPTQ, but it picks each group's scale from its extremes. This one rounds each group
+with several scales, and keeps the one that did best.
 """
 
 import torch
@@ -10,9 +10,9 @@ from torch import Tensor
 from nbhelpers.quantize.integers import Quantized
 
 LOWEST, HIGHEST = -8, 7
-CLIPPINGS = (1.04, 1.0, 0.96, 0.92, 0.88, 0.84, 0.8, 0.74, 0.68)
-COLUMNS_PER_BLOCK, ROWS_PER_REFIT = 64, 256
-WEIGHTS_PER_SLAB = 2**17  # small enough to stay in the cache through a search
+STRETCHES = (0.84, 0.88, 0.92, 0.96, 1.0, 1.04, 1.08, 1.12)  # below 1, an outlier is clipped
+ROWS_PER_SLAB = 4096  # few enough that a group's trials stay in the cache
+TURNS = 4
 
 
 def representable(scales: Tensor) -> Tensor:
@@ -20,76 +20,61 @@ def representable(scales: Tensor) -> Tensor:
     return scales.bfloat16().float()
 
 
-def search_scales(weight: Tensor, group_size: int, importance: Tensor | float = 1.0) -> Tensor:
-    """For each group, the positive scale that rounds it best. Clipping an outlier often pays."""
-    importance = (torch.ones(weight.shape[1]) * importance).view(-1, group_size)
-    found = []
-    for rows in weight.split(max(1, WEIGHTS_PER_SLAB // weight.shape[1])):
-        groups = rows.unflatten(1, (-1, group_size))
-        full = torch.maximum(groups.amax(-1) / HIGHEST, groups.amin(-1) / LOWEST).clamp(min=1e-8)
-        candidates = representable(full * torch.tensor(CLIPPINGS)[:, None, None])
-        errors = [
-            (_round(groups / scale).mul_(scale).sub_(groups).square_().mul_(importance)).sum(-1)
-            for scale in candidates[..., None]
-        ]
-        found.append(candidates.gather(0, torch.stack(errors).min(0, keepdim=True).indices)[0])
-    return torch.cat(found)
-
-
-def round_with_search(weight: Tensor, group_size: int) -> Quantized:
-    """For the embedding table, which has no inputs to compensate over."""
-    scales = search_scales(weight, group_size)
-    integers = _round(weight.unflatten(1, (-1, group_size)) / scales[..., None])
-    return Quantized(integers.flatten(1).to(torch.int8), scales)
-
-
 class Rounder:
     """Rounds rows of weights for inputs whose second moments, damped, are `hessian`."""
 
     def __init__(self, hessian: Tensor, group_size: int) -> None:
-        self.hessian, self.group_size = hessian, group_size
-        self.order = hessian.diag().argsort(descending=True, stable=True)
+        # The busiest groups go first, and in each the busiest columns: the rest absorb their error.
+        energy = hessian.diag().view(-1, group_size)
+        self.groups = energy.mean(1).argsort(descending=True, stable=True)
+        within = energy[self.groups].argsort(dim=1, descending=True, stable=True)
+        self.order, self.size = (within + self.groups[:, None] * group_size).flatten(), group_size
         # Factoring in reverse gives GPTQ's updates without inverting anything (as in LDLQ).
         backwards = self.order.flip(0)
         factor = torch.linalg.cholesky(hessian[backwards][:, backwards]).flip(0, 1)
         # Row i says how far column i should move to absorb each earlier column's error.
-        self.spread = (factor / factor.diag()).T.contiguous()
-        self.importance = (factor.diag() ** 2)[self.order.argsort()]
+        self.spread, self.importance = (factor / factor.diag()).T.contiguous(), factor.diag() ** 2
 
     def __call__(self, weight: Tensor) -> Quantized:
-        scales = search_scales(weight, self.group_size, self.importance)
-        integers = self._integers(weight, scales)
-        slabs = (each.split(ROWS_PER_REFIT) for each in (weight, integers, scales))
-        return Quantized(integers.to(torch.int8), torch.cat([*map(self._refitted, *slabs)]))
+        return Quantized.stacked([self._slab(rows) for rows in weight.split(ROWS_PER_SLAB)])
 
-    def _integers(self, weight: Tensor, scales: Tensor) -> Tensor:
+    def in_turns(self, weight: Tensor, sensitivity: Tensor) -> Quantized:
+        """GPTQ across the rows too (as in YAQA): each turn's rows absorb the earlier ones' error.
+
+        `sensitivity` is to a layer's outputs what the Hessian is to its inputs.
+        """
+        order = (torch.arange(len(weight)) % TURNS).argsort(stable=True)
+        sensitivity, errors = sensitivity[order][:, order], weight[:0]
+        parts = []
+        for rows in weight[order].chunk(TURNS):
+            earlier, rest = sensitivity[len(errors) :].tensor_split([len(errors)], dim=1)
+            parts.append(self(rows + torch.linalg.solve(rest, earlier)[: len(rows)] @ errors))
+            errors = torch.cat([errors, rows - parts[-1].dequantize()])
+        return Quantized.stacked(parts)[order.argsort()]
+
+    def _slab(self, weight: Tensor) -> Quantized:
         # Transposed, so that a column is contiguous. Once rounded, a column holds its error.
-        columns, group_scales = weight.T[self.order].contiguous(), scales.T.contiguous()
-        integers, order = torch.empty_like(columns), self.order.tolist()
-        for start in range(0, len(columns), COLUMNS_PER_BLOCK):
-            end = min(start + COLUMNS_PER_BLOCK, len(columns))
-            block = columns[start:end].addmm(self.spread[start:end, :start], columns[:start])
-            for i in range(start, end):
-                wanted = block[i - start].addmv_(columns[start:i].T, self.spread[i, start:i])
-                scale = group_scales[order[i] // self.group_size]
-                integers[order[i]] = rounded = _round(wanted.div_(scale))
-                columns[i].addcmul_(rounded, scale, value=-1)
-        return integers.T.contiguous()
+        columns = weight.T[self.order].contiguous()
+        integers, scales = torch.empty_like(columns, dtype=torch.int8), []
+        for start in range(0, len(columns), self.size):
+            group = slice(start, start + self.size)
+            absorbed = self.spread[group, :start] @ columns[:start]
+            integers[group], scale = self._group(columns[group], absorbed, group)
+            columns[group] -= integers[group] * scale
+            scales.append(scale)
+        found = integers[self.order.argsort()], torch.stack(scales)[self.groups.argsort()]
+        return Quantized(found[0].T.contiguous(), found[1].T.contiguous())
 
-    def _refitted(self, weight: Tensor, integers: Tensor, scales: Tensor) -> Tensor:
-        """With the integers fixed, each row's best scales are a small least-squares problem."""
-        size, (rows, count) = self.group_size, scales.shape
-        normal = torch.empty(rows, count, count)
-        for group in range(count):
-            start, end = group * size, (group + 1) * size
-            weighted = integers[:, start:end] @ self.hessian[start:end, start:]
-            products = weighted.mul_(integers[:, start:]).view(rows, -1, size).sum(-1)
-            normal[:, group, group:] = normal[:, group:, group] = products
-        anchor = 1e-4 * normal.diagonal(dim1=1, dim2=2) + 1e-12  # for groups of zeros
-        aim = (weight @ self.hessian).mul_(integers).view(rows, -1, size).sum(-1) + anchor * scales
-        solved = torch.linalg.solve(normal + torch.diag_embed(anchor), aim)
-        return representable(solved.clamp(scales / 2, scales * 2))
-
-
-def _round(values: Tensor) -> Tensor:
-    return values.round_().clamp_(LOWEST, HIGHEST)
+    def _group(self, columns: Tensor, absorbed: Tensor, group: slice) -> tuple[Tensor, Tensor]:
+        """One group's integers and scales. Every row's trials are rounded side by side."""
+        spread, moved = self.spread[group, group], columns + absorbed
+        fitting = torch.maximum(moved.amax(0) / HIGHEST, moved.amin(0) / LOWEST).clamp(min=1e-8)
+        scales = representable(fitting * torch.tensor(STRETCHES)[:, None])
+        wanted = (absorbed.addmm(spread, columns)[:, None] / scales).flatten(1)
+        integers = torch.empty_like(wanted)
+        for i, (aim, result) in enumerate(zip(wanted, integers, strict=True)):
+            aim.addmv_(integers[:i].T, spread[i, :i], alpha=-1)
+            torch.round(aim, out=result).clamp_(LOWEST, HIGHEST)
+        loss = (self.importance[group] @ wanted.sub_(integers).square_()).view_as(scales)
+        best = (loss * scales**2).min(0).indices, torch.arange(scales.shape[1])
+        return integers.unflatten(1, scales.shape)[:, *best], scales[best]

@@ -5,7 +5,7 @@ tensor `NAME.weight` holds integers, with `NAME.scales` beside it. 4-bit integer
 to a byte, as ExecuTorch's embedding kernel wants them.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -17,6 +17,8 @@ from nbhelpers.model.transformer import Transformer, parts_of
 
 # If the file has this float layer, it turns a row of the output layer into that token's embedding.
 TO_EMBEDDING = "output_to_embedding"
+# If it has this layer, that holds what rounding took from the output layer's first rows.
+FREQUENT = "frequent_output"
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,14 @@ class Quantized:
     @property
     def group_size(self) -> int:
         return self.integers.shape[1] // self.scales.shape[1]
+
+    def __getitem__(self, rows: Tensor | slice) -> "Quantized":
+        return Quantized(self.integers[rows], self.scales[rows], self.bits)
+
+    @classmethod
+    def stacked(cls, parts: Sequence["Quantized"]) -> "Quantized":
+        integers, scales = zip(*((part.integers, part.scales) for part in parts), strict=True)
+        return cls(torch.cat(integers), torch.cat(scales), parts[0].bits)
 
     def dequantize(self) -> Tensor:
         groups = self.integers.unflatten(1, (self.scales.shape[1], -1))
@@ -81,6 +91,12 @@ class Rounded(Transformer):
         super().__init__(shape, stored)
         self.rounds_inputs = rounds_inputs
         self.one_table = one_table and f"{TO_EMBEDDING}.weight" in stored
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        if f"{FREQUENT}.weight" not in self.weights:
+            return super().logits(hidden)
+        logits, finer = self.read(hidden, "norm", "output", FREQUENT)
+        return logits + functional.pad(finer, (0, logits.shape[-1] - finer.shape[-1]))
 
     def matrix(self, name: str) -> Tensor:
         if f"{parts_of(name)[0]}.scales" not in self.weights:

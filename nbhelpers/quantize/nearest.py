@@ -25,9 +25,7 @@ def round_to_nearest(weight: Tensor, group_size: int, bits: int = 4) -> Quantize
         )
         for rows in weight.split(ROWS_PER_SLAB)
     ]
-    return Quantized(
-        torch.cat([slab.qdata for slab in slabs]), torch.cat([slab.scale for slab in slabs]), bits
-    )
+    return Quantized.stacked([Quantized(slab.qdata, slab.scale, bits) for slab in slabs])
 
 
 def round_each(

@@ -24,6 +24,19 @@ def random_rotation(size: int, seed: int) -> Tensor:
     return torch.linalg.qr(draws).Q.to(torch.get_default_device())
 
 
+def rotate_moments(shape: Shape, name: str, moments: Tensor, rotation: Tensor) -> Tensor:
+    """Second moments at a layer's output, as they are after `rotate_block`."""
+    if name.endswith("wqkv"):
+        values = [_head_rotation(shape, int(name.split(".")[1]))] * shape.n_kv_heads
+        others = torch.eye((shape.n_heads + shape.n_kv_heads) * shape.head_dim)
+        rotation = torch.block_diag(others, *values)
+    return rotation.T @ moments @ rotation
+
+
+def _head_rotation(shape: Shape, layer: int) -> Tensor:
+    return random_rotation(shape.head_dim, layer + 1)
+
+
 def rotate_block(
     shape: Shape, weights: Mapping[str, Tensor], layer: int, rotation: Tensor
 ) -> dict[str, Tensor]:
@@ -37,7 +50,7 @@ def rotate_block(
             block[f"{name}.weight"] = block[f"{name}.weight"] * block[f"{norm}.weight"] @ rotation
         block[f"{norm}.weight"] = torch.ones(shape.dim)
     # Attention only averages values, so each head's can be turned too, and turned back after.
-    head, by_head = random_rotation(shape.head_dim, layer + 1), (-1, shape.head_dim)
+    head, by_head = _head_rotation(shape, layer), (-1, shape.head_dim)
     for name in block.keys() & {"attention.wv.weight", "attention.wv.bias"}:
         turned = torch.einsum("hc...,cd->hd...", block[name].unflatten(0, by_head), head)
         block[name] = turned.flatten(0, 1)

@@ -11,10 +11,9 @@ from nbhelpers._core.errors import CookbookError
 from nbhelpers._core.worker import advance
 from nbhelpers.model import Shape, Tokenizer
 from nbhelpers.model.chats import Text
-from nbhelpers.model.shape import RESIDENT_FLOAT_BYTES
-from nbhelpers.model.transformer import Position, Transformer
+from nbhelpers.model.transformer import Position, Transformer, parts_of
 
-ROWS, ROW_TOKENS = 52, 256
+ROWS, ROW_TOKENS, WEIGHTS_PER_SLAB = 50, 256, 2**20
 # Half of the rows answer a request and half continue a document, so both uses are calibrated.
 REQUESTS = (
     "Explain how {} works.",
@@ -55,7 +54,7 @@ def sample_rows(
         drawn = torch.searchsorted(cumulative, draws * cumulative[:, -1:])[:, 0]
         given = tokens[:, position + 1]
         tokens[:, position + 1] = torch.where(given < 0, drawn, given)
-        advance(0.3 * position / length, "writing the calibration text")
+        advance(0.25 * position / length, "writing the calibration text")
     return tokens
 
 
@@ -65,18 +64,15 @@ class _Writer(Transformer):
     def __init__(self, shape: Shape, weights: Mapping[str, Tensor], rows: int, length: int) -> None:
         super().__init__(shape, weights)
         self.cache = torch.zeros(shape.n_layers, 2, rows, shape.n_kv_heads, length, shape.head_dim)
-        self.floats: dict[str, Tensor] = {}
 
     def linear(self, inputs: Tensor, name: str) -> Tensor:
-        weight, bias = (
-            self.floats[name] if name in self.floats else self.matrix(name),
-            self.bias(name),
-        )
-        if 4 * self.shape.linear_weights < RESIDENT_FLOAT_BYTES:
-            self.floats[name] = weight
-        # For so few tokens, BLAS shares the work between cores only in this order.
-        outputs = (weight @ inputs.flatten(1).T).T.contiguous().view(*inputs.shape[:-1], -1)
-        return outputs if bias is None else outputs + bias
+        # Each slab is used while its floats are in the cache. For so few tokens, BLAS shares the
+        # work between cores only in this order.
+        rows, columns = WEIGHTS_PER_SLAB // inputs.shape[-1], inputs.flatten(1).T
+        slabs = (s for p in parts_of(name) for s in self.weights[f"{p}.weight"].split(rows))
+        outputs = torch.cat([slab.float() @ columns for slab in slabs]).T.contiguous()
+        outputs = outputs.view(*inputs.shape[:-1], -1)
+        return outputs if (bias := self.bias(name)) is None else outputs + bias
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, layer: int, position: Position
