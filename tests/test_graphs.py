@@ -129,6 +129,27 @@ def test_both_cpu_graphs_match_pytorch_however_the_heads_are_grouped(tmp_path, h
         assert error(program, logits_of(Rounded(shape, stored))) < 0.05
 
 
+@pytest.mark.parametrize("context_length", [50, 100])
+def test_the_tuned_cpu_graph_fills_a_context_that_ends_inside_a_block(tmp_path, context_length):
+    stored = round_each(random_weights(PLAIN), 4, 32, 32)
+    options = export.plan(PLAIN, "calibrated", **SIZES | {"context_length": context_length})
+    program = exported(PLAIN, stored, options, "xnnpack", tmp_path)
+    found = program.feed(TOKENS[:context_length].tolist(), 0)
+    wanted = logits_of(Rounded(PLAIN, stored))[context_length - 1]
+    assert (found - wanted).norm() < 0.05 * wanted.norm()
+
+
+@pytest.mark.skipif(
+    torch.backends.cpu.get_cpu_capability() != "AVX2", reason="established only for AVX2's kernels"
+)
+def test_the_tuned_cpu_graph_gives_the_same_bits_however_a_text_is_cut(calibrated, tmp_path):
+    options, text = export.plan(EVERY_SWITCH, "calibrated", **SIZES), TOKENS.tolist()
+    program = exported(EVERY_SWITCH, calibrated, options, "xnnpack", tmp_path)
+    stepwise = [step.clone() for step in program.follow(text[:1], text[1:])]
+    for length in range(3, 100, 7):
+        assert torch.equal(program.feed(text[:length], 0), stepwise[length - 1])
+
+
 def test_a_decode_step_on_the_gpu_measures_no_scales(tmp_path):
     stored = round_each(random_weights(PLAIN), 4, 32, 32)
     program = exported(PLAIN, stored, export.plan(PLAIN, "lean", **SIZES), "vulkan", tmp_path)

@@ -20,7 +20,7 @@ from nbhelpers.quantize.integers import Quantized
 
 
 class ExactCpuGraph(Traced):
-    query_scale, head_axis = 1.0, 2
+    query_scale, head_axis, key_block = 1.0, 2, 1
 
     def __init__(self, shape: Shape, stored: Mapping[str, Tensor], options: Options) -> None:
         super().__init__(shape, stored, options)
@@ -29,7 +29,7 @@ class ExactCpuGraph(Traced):
             QuantizedLinear(Quantized.load(stored, name), self.bias(name), dynamic=True)
             for name in self.linear_names
         )
-        size = [1, options.context_length, 1, shape.head_dim]
+        size = [1, self.whole_blocks(options.context_length), 1, shape.head_dim]
         size[self.head_axis] = shape.n_kv_heads
         self.keep_caches(*size)
         angles = rotary_angles(shape, options.context_length).repeat_interleave(2, -1)[:, None]
@@ -44,6 +44,9 @@ class ExactCpuGraph(Traced):
         )
         self.turned = nn.Buffer(turned[:, None].clone())
         self.unturned = nn.Buffer((self.turned == 0).float())
+
+    def whole_blocks(self, keys: int) -> int:
+        return (keys + self.key_block - 1) // self.key_block * self.key_block
 
     def embed(self, tokens: Tensor) -> Tensor:
         return self.embedding(tokens)
@@ -77,11 +80,14 @@ class ExactCpuGraph(Traced):
 
 class TunedCpuGraph(ExactCpuGraph):
     head_axis = 0  # each head is a batch of its own, so that its keys lie together
+    # Softmax sums a row's ragged end in another order. With no such end, a token's logits are
+    # the same to the bit, however the text before it was cut into calls.
+    key_block = 64
 
     def __init__(self, shape: Shape, stored: Mapping[str, Tensor], options: Options) -> None:
         self.query_scale = shape.head_dim**-0.5
         super().__init__(shape, stored, options)
-        self.positions = nn.Buffer(torch.arange(options.context_length).float())
+        self.positions = nn.Buffer(torch.arange(self.whole_blocks(options.context_length)).float())
         self.keep("epsilon", torch.tensor([shape.norm_eps]))
         for width in {shape.dim, shape.head_dim}:
             self.keep(f"average_{width}", torch.full((1, width), 1 / width))
@@ -95,7 +101,10 @@ class TunedCpuGraph(ExactCpuGraph):
     def position(self, start: int, length: int) -> Position:
         # A row for each query of the heads that share a key, and a column for each key.
         queries = self.positions.narrow(0, start, length).view(-1, 1)
-        ahead = (self.positions.narrow(0, 0, start + length) - queries).relu()
+        keys = self.whole_blocks(start + length)
+        torch._check(keys >= self.key_block)
+        torch._check(keys <= len(self.positions))
+        ahead = (self.positions.narrow(0, 0, keys) - queries).relu()
         mask = (ahead * -1e9).repeat(self.shape.n_heads // self.shape.n_kv_heads, 1)
         return super().position(start, length)._replace(mask=mask)
 
