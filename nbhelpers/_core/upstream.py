@@ -1,5 +1,6 @@
 """All that reaches into ExecuTorch's private modules. `pyproject.toml` pins its release."""
 
+import ctypes
 import importlib.util
 import mmap
 from functools import cache
@@ -11,18 +12,31 @@ from typing import Any, NamedTuple
 def runtime() -> Any:
     """ExecuTorch's Python runtime, with Llama's kernels registered.
 
-    The public wrappers of these libraries also import the compiler, which triples the time that
-    a runner takes to start.
+    It needs only torch's C++ libraries. The public wrappers also import torch and the compiler,
+    which takes several times as long as a short answer.
     """
-    import torch  # isort: skip  (the libraries below link against it)
-    import executorch.kernels.quantized  # noqa: F401
+    ctypes.CDLL(_library("torch", "lib/libtorch_global_deps.*"), ctypes.RTLD_GLOBAL)
+    ctypes.CDLL(_library("torch", "lib/libtorch_python.*"))
     from executorch.extension.pybindings import _C
 
-    package = importlib.util.find_spec("executorch.extension.llm.custom_ops")
-    assert package and package.submodule_search_locations
-    (library,) = Path(package.submodule_search_locations[0]).glob("*custom_ops_aot_lib.*")
-    torch.ops.load_library(str(library))
+    for kernels in ("kernels.quantized", "extension.llm.custom_ops"):
+        ctypes.CDLL(_library(f"executorch.{kernels}", "*_aot_lib.*"))
     return _C
+
+
+def llm_runner() -> Any:
+    """The module of `TextLLMRunner`, without its package, which imports torch."""
+    runtime()
+    path = _library("executorch.extension.llm.runner", "_llm_runner.*.so")
+    spec: Any = importlib.util.spec_from_file_location("_llm_runner", path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def _library(package: str, pattern: str) -> str:
+    spec: Any = importlib.util.find_spec(package)
+    (path,) = Path(spec.submodule_search_locations[0]).glob(pattern)
+    return str(path)
 
 
 def load_module(path: str, trace: bool) -> Any:

@@ -15,6 +15,7 @@ from nbhelpers import build, checklist, parameters
 from nbhelpers._core.console import STATUS_FILE_VARIABLE, shorten
 from nbhelpers._core.errors import CookbookError, unknown_name
 from nbhelpers.cli import report
+from nbhelpers.cli.this_python import ThisPython
 from nbhelpers.notes import (
     FOUNDATIONS,
     MAIN_JOB,
@@ -81,13 +82,14 @@ def run(
     try:
         if steps[:2] == ["export", "build"]:
             _check_the_builds_needs(own, values)
-        for step in steps:
-            print(f"{notebook_name(step)} ...", flush=True)
-            start = time.monotonic()
-            with _status_relayed(own.folder):
-                execute(workspace, run_id, step, values, lessons)
-            done.append(step)
-            print(f"{notebook_name(step)} done in {time.monotonic() - start:.0f} s", flush=True)
+        with _status_relayed(own.folder), ThisPython() as kernel:
+            for step in steps:
+                print(f"{notebook_name(step)} ...", flush=True)
+                start = time.monotonic()
+                # Lessons change libraries' settings, so they get a new kernel, as a reader's do.
+                execute(workspace, run_id, step, values, lessons, None if lessons else kernel)
+                done.append(step)
+                print(f"{notebook_name(step)} done in {time.monotonic() - start:.0f} s", flush=True)
     except (CookbookError, OSError) as error:
         failure = str(error)
         raise
@@ -97,7 +99,12 @@ def run(
 
 
 def execute(
-    workspace: Workspace, run_id: str, step: str, values: Mapping[str, Any], lessons: bool = False
+    workspace: Workspace,
+    run_id: str,
+    step: str,
+    values: Mapping[str, Any],
+    lessons: bool = False,
+    kernel: ThisPython | None = None,
 ) -> None:
     """Run one notebook with those of `values` that it takes, on the notes of `run_id`.
 
@@ -125,7 +132,8 @@ def execute(
             request_save_on_cell_execute=False,
             start_timeout=300,
             coalesce_streams=True,  # streamed text arrives a token at a time
-            kernel_manager_class="nbhelpers.cli.this_python.ThisPython",
+            kernel_manager_class=ThisPython,
+            km=kernel,
         )
         return
     except papermill.PapermillExecutionError as error:

@@ -2,14 +2,37 @@
 
 import subprocess
 import sys
-from typing import Any
+from typing import Any, Self
 
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
+from jupyter_core.utils import run_sync
 
 
 class ThisPython(AsyncKernelManager):
-    """This interpreter, whatever kernel called `python3` the user has installed elsewhere."""
+    """This interpreter, whatever kernel called `python3` the user has installed elsewhere.
+
+    Within a `with` block it can run several notebooks, which spares each the same imports.
+    """
+
+    _last_client: Any = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self.has_kernel:
+            run_sync(self.shutdown_kernel)()
+        if self._last_client:
+            self._last_client.stop_channels()
+
+    def client(self, **options: Any) -> Any:
+        """Each notebook gets one, and finds none of the last notebook's variables."""
+        last, self._last_client = self._last_client, super().client(**options)
+        if last:
+            last.stop_channels()
+            self._last_client.execute("get_ipython().reset()", silent=True)
+        return self._last_client
 
     @property
     def kernel_spec(self) -> KernelSpec:

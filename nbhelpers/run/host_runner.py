@@ -11,12 +11,8 @@ import sys
 import time
 from pathlib import Path
 
-import tokenizers
-from tokenizers.decoders import DecodeStream
-
 from nbhelpers._core import upstream
 from nbhelpers._core.worker import peak_rss_mib
-from nbhelpers.run.logits import Engine
 
 
 def parse_flags(argv: list[str]) -> argparse.Namespace:
@@ -41,18 +37,21 @@ def log(message: str) -> None:
 
 
 def run_text_llm_runner(flags: argparse.Namespace, prompt: str) -> None:
-    from executorch.extension.llm.runner import GenerationConfig, TextLLMRunner
-
-    runner = TextLLMRunner(flags.model_path, flags.tokenizer_path)
+    llm = upstream.llm_runner()
+    runner = llm.TextLLMRunner(flags.model_path, flags.tokenizer_path)
     name = "max_new_tokens" if flags.max_new_tokens > 0 else "seq_len"
     settings = {name: getattr(flags, name), "temperature": flags.temperature}
     if flags.warmup:
-        runner.generate(prompt, GenerationConfig(echo=False, warming=True, **settings))
+        runner.generate(prompt, llm.GenerationConfig(echo=False, warming=True, **settings))
         runner.reset()
-    runner.generate(prompt, GenerationConfig(**settings))
+    runner.generate(prompt, llm.GenerationConfig(**settings))
 
 
 def run_step_by_step(flags: argparse.Namespace, prompt: str) -> None:
+    import tokenizers
+
+    from nbhelpers.run.logits import Engine  # only here: it takes seconds to import torch
+
     def now() -> int:
         return time.time_ns() // 1_000_000
 
@@ -72,7 +71,7 @@ def run_step_by_step(flags: argparse.Namespace, prompt: str) -> None:
         log("Warmup run finished!")
 
     print(prompt, end="", flush=True)
-    stream, produced = DecodeStream(skip_special_tokens=False), []
+    stream, produced = tokenizers.decoders.DecodeStream(skip_special_tokens=False), []
     stats["inference_start_ms"] = now()
     for token in engine.generate(tokens, limit, flags.temperature, stop_ids):
         stats.setdefault("first_token_ms", now())
@@ -94,7 +93,6 @@ def main(argv: list[str]) -> int:
         prompt = (
             Path(flags.prompt_file).read_bytes().decode() if flags.prompt_file else flags.prompt
         )
-        upstream.runtime()
         upstream.use_threads(flags.cpu_threads)
         stepwise = flags.ignore_eos or flags.etdump_path
         (run_step_by_step if stepwise else run_text_llm_runner)(flags, prompt)
