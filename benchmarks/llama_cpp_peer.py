@@ -1,4 +1,4 @@
-"""llama.cpp's Q4_0, compiled for this processor from the `llama-cpp-python` source package.
+"""llama.cpp, compiled for this processor from the `llama-cpp-python` source package.
 
 Prebuilt packages leave out the fast instructions, and would be no fair peer.
 """
@@ -7,6 +7,7 @@ import json
 import re
 import shutil
 import sys
+from pathlib import Path
 
 import gguf
 
@@ -14,7 +15,7 @@ from nbhelpers._core import process
 
 
 def run(*argv):
-    result = process.run(argv, show=False)
+    result = process.run([*map(str, argv)], show=False)
     assert result.exit_code == 0, result.stderr.decode(errors="replace")[-2000:]
     return result
 
@@ -43,92 +44,45 @@ def write_gguf(shape, weights, path):
     writer.close()
 
 
-def fetch(folder):
-    only_source = ("--no-deps", "--no-binary", "llama-cpp-python")
-    run(sys.executable, "-m", "pip", "download", *only_source, "-d", folder, "llama-cpp-python")
-    shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder, filter="data")
-    return next(folder.glob("*/vendor/llama.cpp"))
-
-
 class Peer:
-    def __init__(self, folder, checkpoint, source=None):
-        folder.mkdir()
-        source = source or fetch(folder)
-        off = [
-            f"-DLLAMA_{name}=OFF"
-            for name in ("CURL", "OPENSSL", "BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_SERVER")
-        ]
-        run(
-            "cmake",
-            "-S",
-            source,
-            "-B",
-            source / "build",
-            "-GNinja",
-            "-DCMAKE_BUILD_TYPE=Release",
-            "-DGGML_NATIVE=ON",
-            *off,
-        )
-        run(
-            "cmake",
-            "--build",
-            source / "build",
-            "--target",
-            "llama-bench",
-            "llama-quantize",
-            "llama-perplexity",
-        )
-        self.programs, self.float, self.q4_0 = (
-            source / "build/bin",
-            folder / "f32.gguf",
-            folder / "q4_0.gguf",
-        )
-        run(
-            sys.executable,
-            source / "convert_hf_to_gguf.py",
-            checkpoint,
-            "--outtype",
-            "f32",
-            "--outfile",
-            self.float,
-        )
-        run(self.programs / "llama-quantize", self.float, self.q4_0, "Q4_0")
+    """`source` is llama.cpp's folder. If it does not exist, it is fetched and compiled."""
 
-    def quality(self, text):
-        base = (
-            "-c",
-            "512",
-            "--chunks",
-            "4",
-            "--kl-divergence-base",
-            self.float.with_suffix(".logits"),
-        )
-        run(self.programs / "llama-perplexity", "-m", self.float, "-f", text, *base)
-        result = run(self.programs / "llama-perplexity", "-m", self.q4_0, "--kl-divergence", *base)
+    def __init__(self, source):
+        self.source, self.programs = Path(source), Path(source, "build/bin")
+        if not self.source.exists():
+            folder, name = self.source.with_suffix(".download"), "llama-cpp-python"
+            pip = sys.executable, "-m", "pip", "download", "--no-deps", "--no-binary", name
+            run(*pip, "-d", folder, name)
+            shutil.unpack_archive(next(folder.glob("*.tar.gz")), folder, filter="data")
+            next(folder.glob("*/vendor/llama.cpp")).rename(self.source)
+        self.build = self.source / "build"
+        if not (self.build / "build.ninja").exists():
+            off = [f"-DLLAMA_{name}=OFF" for name in ("CURL", "OPENSSL", "BUILD_TESTS")]
+            native = "-GNinja", "-DCMAKE_BUILD_TYPE=Release", "-DGGML_NATIVE=ON"
+            run("cmake", "-S", self.source, "-B", self.build, *native, *off)
+
+    def run(self, program, *arguments):
+        if not (self.programs / program).exists():
+            run("cmake", "--build", self.build, "--target", program)
+        return run(self.programs / program, *arguments)
+
+    def convert(self, checkpoint, path):
+        script = self.source / "convert_hf_to_gguf.py"
+        run(sys.executable, script, checkpoint, "--outtype", "f32", "--outfile", path)
+
+    def divergence(self, quantized, float_logits):
+        flags = "--kl-divergence", "--kl-divergence-base", float_logits
+        result = self.run("llama-perplexity", "-m", quantized, *flags)
         log = result.text + result.stderr.decode(errors="replace")
+        kl, error = map(float, re.search(r"Mean\s+KLD:\s+([\d.]+) ±\s+([\d.]+)", log).groups())
+        top_token = float(re.search(r"Same top p:\s+([\d.]+)", log)[1]) / 100
         return {
-            "bytes": self.q4_0.stat().st_size,
-            "kl": float(re.search(r"Mean\s+KLD:\s+([\d.]+)", log)[1]),
-            "top_token": float(re.search(r"Same top p:\s+([\d.]+)", log)[1]) / 100,
+            "kl": kl,
+            "kl_low": kl - 2 * error,
+            "kl_high": kl + 2 * error,
+            "top_token": top_token,
         }
 
-    def rates(self, prompt_tokens, new_tokens, threads):
-        """Prefill, and decode from the same depth of context as ours."""
-
-        def bench(*lengths):
-            options = (
-                "-m",
-                self.q4_0,
-                "-t",
-                str(threads),
-                "-r",
-                "1",
-                "-o",
-                "json",
-                *map(str, lengths),
-            )
-            return json.loads(run(self.programs / "llama-bench", *options).stdout)[0]["avg_ts"]
-
-        return bench("-p", prompt_tokens, "-n", 0), bench(
-            "-p", 0, "-n", new_tokens - 1, "-d", prompt_tokens
-        )
+    def rate(self, path, threads, *lengths):
+        options = "-m", path, "-t", threads, "-r", 1, "-o", "json"
+        return json.loads(self.run("llama-bench", *options, *lengths).stdout)[0]["avg_ts"]

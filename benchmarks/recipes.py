@@ -1,133 +1,97 @@
-"""Quality, size, export time and speed of the recipes, beside llama.cpp and upstream's exporter.
+"""Size against error, for our recipes and llama.cpp's 4-bit files.
 
-    python benchmarks/recipes.py TEXT --workspace NEW_FOLDER
+    python benchmarks/recipes.py TEXT IMPORTANCE_TEXT --workspace FOLDER [--chart FILE.png]
 
-Run it on an idle machine. It takes about half an hour on two cores, much of it upstream's exporter.
+TEXT is scored by llama.cpp's protocol: the second halves of passages of 512 tokens. Its importance
+matrix comes from IMPORTANCE_TEXT. Finished files and scores are kept in FOLDER.
 """
 
 import argparse
-import json
-import statistics
-import sys
-import time
 from pathlib import Path
 
-import llama_cpp_peer
-import psutil
+import pandas as pd
+import seaborn as sns
+from llama_cpp_peer import Peer
 
 from nbhelpers import export, quality
-from nbhelpers._core import process
-from nbhelpers.cli import pipeline
-from nbhelpers.export.program import FILE_NAME
-from nbhelpers.model import source
-from nbhelpers.notes import Notes
-from nbhelpers.run.check import exact_prompt
-from nbhelpers.run.generate import Deployment
-from nbhelpers.run.runner import Runner
-from nbhelpers.target import Host
-from nbhelpers.workspace import Workspace
+from nbhelpers.model import prepare, source
+from nbhelpers.workspace import Workspace, file_sha256
 
-PROMPT_TOKENS, NEW_TOKENS, ROUNDS = 128, 64, 11
+MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")]
+PASSAGES, IMPORTANCE_PASSAGES, PASSAGE_TOKENS = 8, 24, 512
+BEST = "IQ4_NL, importance matrix"
 
 
-def report(name, value):
-    print(f"RESULT {name}: {json.dumps(value)}", flush=True)
-
-
-def measure_quality(notes, text, recipes):
-    """llama.cpp's protocol: the second halves of four passages of 512 tokens."""
-    model, default = notes.model(), notes.programs()[-1]
-    passages = quality.read_passages(model, text, 4, 512)
+def ours(workspace, name, text, recipes):
+    model = prepare(workspace, name)
+    passages = quality.read_passages(model, text, PASSAGES, PASSAGE_TOKENS)
     for recipe in recipes:
-        program = export.with_recipe(notes.workspace, default, recipe)
-        scores = quality.summarize(quality.score(notes.workspace, model, program, passages))
-        report(f"{recipe} xnnpack", {"bytes": program.bytes, **scores})
+        options = export.plan(model.shape, recipe)
+        weights = export.quantize(workspace, model, options)
+        backends = ["xnnpack", "vulkan"] if recipe == "calibrated" else ["xnnpack"]
+        cpu, *gpu = export.lower(workspace, model, weights, options, backends)
+        scores = quality.summarize(quality.score(workspace, model, cpu, passages))
+        sizes = {"MB": cpu.bytes / 1e6, "Vulkan MB": gpu[0].bytes / 1e6 if gpu else None}
+        yield {"maker": "ours", "file": recipe, **sizes, **scores}
 
 
-def rates(notes, program, threads):
-    deployment = Deployment(notes.workspace, Host(), Runner(), program, threads)
-    prompt = exact_prompt(program.tokenizer, PROMPT_TOKENS)
-    metrics = deployment.generate(
-        prompt, max_new_tokens=NEW_TOKENS, ignore_eos=True, warmup=True
-    ).metrics
-    return metrics["prefill_tokens_per_second"], metrics["decode_tokens_per_second"]
+def theirs(workspace, name, text, importance_text, peer):
+    def build(folder):
+        floats, logits, matrix, file = (folder / n for n in ("f32", "logits", "matrix.gguf", "q"))
+        peer.convert(source.find(name, weights=True).folder, floats)
+        model = "-m", floats, "-c", PASSAGE_TOKENS, "--chunks"
+        peer.run("llama-perplexity", *model, PASSAGES, "-f", text, "--kl-divergence-base", logits)
+        peer.run("llama-imatrix", *model, IMPORTANCE_PASSAGES, "-f", importance_text, "-o", matrix)
+        rows = []
+        for label in ("Q4_0", "Q4_0, importance matrix", BEST):
+            kind, _, guided = label.partition(",")
+            peer.run(
+                "llama-quantize", *(["--imatrix", matrix] if guided else []), floats, file, kind
+            )
+            size = {"MB": file.stat().st_size / 1e6}
+            rows.append(
+                {"maker": "llama.cpp", "file": label} | size | peer.divergence(file, logits)
+            )
+        for path in folder.iterdir():
+            path.unlink()
+        return {"rows": rows}
+
+    inputs = {"model": name, "texts": [file_sha256(each) for each in (text, importance_text)]}
+    return workspace.make("peers", "llama.cpp", inputs, build).facts["rows"]
 
 
-def race(contestants):
-    """Interleaved rounds; each contestant returns its prefill and decode rates."""
-    rounds = [{name: run() for name, run in contestants.items()} for _ in range(ROUNDS)]
-    for name in contestants:
-        for phase, values in zip(
-            ("prefill", "decode"), zip(*(r[name] for r in rounds), strict=True), strict=True
-        ):
-            spread = [round(f(values), 1) for f in (statistics.median, min, max)]
-            report(f"{name} {phase} tokens/s (median, min, max)", spread)
+def draw(table, path):
+    grid = sns.relplot(
+        table, x="MB", y="kl", hue="file", style="maker", col="model", s=80, height=3.4,
+        facet_kws={"sharex": False},
+    )  # fmt: skip
+    grid.set(yscale="log", ylim=(0.03, 1), xlim=(0, None))
+    grid.set(yticks=(ticks := [0.05, 0.1, 0.2, 0.5]), yticklabels=ticks).set_titles("{col_name}")
+    grid.set_axis_labels("file for the CPU, MB", "KL divergence, nats").savefig(path, dpi=130)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("text", type=Path, help="to measure quality on")
-    parser.add_argument("--workspace", type=Path, required=True, help="must not exist yet")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("text", type=Path)
+    parser.add_argument("importance_text", type=Path)
+    parser.add_argument("--workspace", type=Workspace, required=True)
+    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--recipes", nargs="*", default=list(export.RECIPES))
     parser.add_argument("--llama-cpp", type=Path, help="its source folder; default: fetch with pip")
-    parser.add_argument("--quality-only", action="store_true", help="of tutorial and calibrated")
+    parser.add_argument("--chart", type=Path)
     arguments = parser.parse_args()
-    if arguments.workspace.exists():
-        parser.error("the workspace must be new, or nothing would be timed")
-    checkpoint = source.find(arguments.model, weights=True)
-    notes = Notes(Workspace(arguments.workspace))
-    if arguments.quality_only:
-        given = {"model": arguments.model, "backends": "xnnpack"}
-        pipeline.run(arguments.workspace, given, ["setup", "export"])
-        return measure_quality(notes, arguments.text, ["tutorial", "calibrated"])
-
-    start = time.monotonic()
-    pipeline.run(arguments.workspace, {"model": arguments.model})
-    report("first run, seconds", round(time.monotonic() - start))
-    start = time.monotonic()
-    pipeline.run(arguments.workspace, {"model": arguments.model})
-    report("second run, seconds", round(time.monotonic() - start))
-
-    vulkan, default = notes.programs()
-    weights = notes.workspace.open(default.artifact.facts["weights"])
-    stages = {"calibration": weights, "vulkan": vulkan.artifact, "xnnpack": default.artifact}
-    report("of the first run, seconds", {n: round(a.facts["seconds"]) for n, a in stages.items()})
-    start = time.monotonic()
-    lean = export.with_recipe(notes.workspace, default, "lean")
-    report("our xnnpack export, rounding included, seconds", round(time.monotonic() - start))
-    measure_quality(notes, arguments.text, export.RECIPES)
-    report("calibrated vulkan bytes", vulkan.bytes)
-    report("tutorial vulkan bytes", export.with_recipe(notes.workspace, vulkan, "tutorial").bytes)
-
-    threads = psutil.cpu_count(logical=False)
-    peer = llama_cpp_peer.Peer(
-        arguments.workspace / "llama.cpp", checkpoint.folder, arguments.llama_cpp
-    )
-    report("llama.cpp Q4_0", peer.quality(arguments.text))
-
-    options, plain = (
-        export.Options(**lean.artifact.facts["options"]),
-        arguments.workspace / FILE_NAME,
-    )
-    _, *flags = export.upstream_command(notes.model(), options, "xnnpack")
-    start = time.monotonic()
-    result = process.run(
-        [sys.executable, *flags, "--output_name", plain], log=notes.workspace.new_log("upstream")
-    )
-    assert result.exit_code == 0, "upstream's exporter failed: see the workspace's logs"
-    report("upstream's xnnpack export, seconds", round(time.monotonic() - start))
-    theirs = export.adopt(notes.workspace, str(plain), str(checkpoint.tokenizer_file()))
-    passages = quality.read_passages(notes.model(), arguments.text, 4, 512)
-    scores = [quality.score(notes.workspace, notes.model(), p, passages) for p in (lean, theirs)]
-    report("same score for every token as upstream's file", scores[0].equals(scores[1]))
-    race(
-        {
-            "calibrated": lambda: rates(notes, default, threads),
-            "our lean": lambda: rates(notes, lean, threads),
-            "upstream's lean": lambda: rates(notes, theirs, threads),
-            "llama.cpp Q4_0": lambda: peer.rates(PROMPT_TOKENS, NEW_TOKENS, threads),
-        }
-    )
+    workspace, tables = arguments.workspace, []
+    peer = Peer(arguments.llama_cpp or workspace.root / "llama.cpp")
+    for name in arguments.models:
+        rows = theirs(workspace, name, arguments.text, arguments.importance_text, peer)
+        table = pd.DataFrame([*rows, *ours(workspace, name, arguments.text, arguments.recipes)])
+        table["kl / best"] = table["kl"] / table.set_index("file").loc[BEST, "kl"]
+        tables.append(table.assign(model=name.rpartition("/")[2]))
+    table = pd.concat(tables, ignore_index=True)
+    shown = "model|file|MB|^kl|^top_token$"
+    print(table.filter(regex=shown).set_index(["model", "file"]).round(3).to_string())
+    if arguments.chart:
+        draw(table, arguments.chart)
 
 
 if __name__ == "__main__":
