@@ -2,7 +2,7 @@
 
     python benchmarks/calibration.py WORKSPACE
 
-It needs PyTorch but not ExecuTorch. The workspace lends its model's tokenizer, for the prompts.
+It needs PyTorch but not ExecuTorch. The workspace lends its model's tokenizer, for the text.
 """
 
 import sys
@@ -15,7 +15,7 @@ from nbhelpers.model import Tokenizer
 from nbhelpers.model.shape import KNOWN_SHAPES
 from nbhelpers.model.transformer import fastest_device
 from nbhelpers.quantize.calibration import calibrate
-from nbhelpers.quantize.text import ROW_TOKENS, ROWS, sample_rows
+from nbhelpers.quantize.text import calibration_rows
 from nbhelpers.workspace import Workspace
 
 shape = replace(KNOWN_SHAPES["meta-llama/Llama-3.2-1B-Instruct"], tied=True)
@@ -27,7 +27,7 @@ with fastest_device(shape.calibration_bytes) as device:
         for name, size in shape.tensor_shapes.items()
     }
     weights["output.weight"], start = weights["tok_embeddings.weight"], time.monotonic()
-    calibrate(shape, weights, sample_rows(shape, weights, tokenizer, ROWS, ROW_TOKENS), 64, 32)
+    calibrate(shape, weights, calibration_rows(tokenizer), 64, 32)
 print(f"RESULT {time.monotonic() - start:.0f} s on {device}")
 if device.type == "cuda":
     peak = torch.cuda.max_memory_allocated() / 2**30

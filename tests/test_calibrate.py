@@ -79,7 +79,7 @@ def test_sensitivities_turn_as_those_of_the_rotated_model_do():
 
 
 def test_the_first_tokens_logits_gain_from_their_second_layer(model, weights):
-    rows = sample.sample_rows(model.shape, weights, model.tokenizer, 16, 64)
+    rows = sample.calibration_rows(model.tokenizer)[:16, :64]
     shape, draws = replace(model.shape, n_layers=0, tied=False), torch.randn(50, tiny.WIDTH)
     rounded = Rounded(shape, stored := calibrate(shape, weights, rows, 32, 32))
     coarse = Rounded(shape, {n: t for n, t in stored.items() if FREQUENT not in n})
@@ -122,7 +122,7 @@ def test_the_second_link_holds_for_rounding_and_breaks_for_a_damaged_layer(model
 
 def test_one_table_is_kept_only_where_the_output_layer_holds_the_embedding(model, weights):
     shape, rows = replace(model.shape, tied=True), torch.arange(384).view(6, 64)
-    rows = torch.cat([sample.sample_rows(shape, weights, model.tokenizer, 16, 64), rows])
+    rows = torch.cat([sample.calibration_rows(model.tokenizer)[:16, :64], rows])
     stored = calibrate(shape, weights, rows, 32, 32)
     own, shared = (Rounded(shape, stored, one_table=one).embed(rows) for one in (False, True))
     assert 0 < (shared - own).norm() < 0.25 * own.norm()
@@ -131,15 +131,16 @@ def test_one_table_is_kept_only_where_the_output_layer_holds_the_embedding(model
     assert f"{TO_EMBEDDING}.weight" not in calibrate(shape, half, rows, 32, 32)
 
 
-def test_the_sampled_text_is_repeatable_and_is_what_the_model_would_say(model, weights):
-    rows = sample.sample_rows(model.shape, weights, model.tokenizer, 8, 80)
-    assert torch.equal(rows, sample.sample_rows(model.shape, weights, model.tokenizer, 8, 80))
-    predicted = logits(model.shape, weights, rows).argmax(-1)
-    assert (predicted[1::2, 45:-1] == rows[1::2, 46:]).float().mean() > 0.5
+def test_the_shipped_text_fills_its_rows_and_half_are_chats_in_the_models_format(model):
+    rows = sample.calibration_rows(model.tokenizer)
+    texts = {model.tokenizer.decode(row) for row in rows.tolist()}
+    assert rows.shape == (sample.ROWS, sample.ROW_TOKENS) and len(texts) == sample.ROWS
+    assert all(text.startswith("<|begin|>") for text in texts)
+    assert sum(text.startswith("<|begin|><|user|>\n") for text in texts) == sample.ROWS / 2
 
 
 def test_calibration_beats_rounding_on_text_that_it_has_not_seen(model, weights):
-    shape, rows = model.shape, sample.sample_rows(model.shape, weights, model.tokenizer, 40, 128)
+    shape, rows = model.shape, sample.calibration_rows(model.tokenizer)[:, :128]
     calibrated = calibrate(shape, weights, rows[:32], 64, 32)
     nearest = {
         n: round_to_nearest(w, 64).dequantize() if w.dim() == 2 else w for n, w in weights.items()

@@ -12,6 +12,7 @@ import nbformat
 import psutil
 import pytest
 import tiny
+from papermill import execute_notebook
 from support import (
     CAPTURES,
     NBHELPERS,
@@ -28,6 +29,7 @@ from support import (
 from nbhelpers import profile
 from nbhelpers._core.errors import CookbookError
 from nbhelpers.cli import pack, pipeline
+from nbhelpers.cli.this_python import ThisPython
 from nbhelpers.notes import MAIN_JOB, Notes, notebook_name
 from nbhelpers.run import runlog
 from nbhelpers.workspace import Workspace
@@ -283,3 +285,14 @@ def test_a_pack_cannot_write_outside_the_workspace(tmp_path):
         archive.writestr(name, "x")
     with pytest.raises(CookbookError, match="no part of a workspace"):
         pack.unpack(tmp_path / "bad.zip", Workspace(tmp_path / "w"))
+
+
+def test_notebooks_that_share_a_kernel_share_no_variables_and_it_ends_with_them():
+    source = "import os; print(os.getpid(), 'left' in globals()); left = 1"
+    notebook = nbformat.read(pipeline.notebook_path("build"), 4)
+    notebook.cells = [nbformat.v4.new_code_cell(source)]
+    with ThisPython() as kernel:
+        ran = [execute_notebook(notebook, None, km=kernel) for _ in range(2)]
+    first, second = (each.cells[0].outputs[0].text.split() for each in ran)
+    assert first == second and first[1] == "False"
+    assert not psutil.pid_exists(int(first[0]))

@@ -1,9 +1,11 @@
 import os
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import tiny
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import CAPTURES
@@ -12,7 +14,7 @@ from nbhelpers import export
 from nbhelpers._core import process, upstream
 from nbhelpers._core.errors import CookbookError
 from nbhelpers.notes import Notes
-from nbhelpers.run import check, gpu, runlog
+from nbhelpers.run import check, gpu, regret, runlog
 from nbhelpers.run.stream import TextStream
 from nbhelpers.workspace import Workspace, file_sha256
 
@@ -226,3 +228,23 @@ def test_the_package_and_its_help_do_not_import_torch():
     subprocess.run(
         [sys.executable, "-c", f"{script}; assert 'torch' not in sys.modules"], check=True
     )
+
+
+def test_the_hosts_runner_answers_without_importing_torch(deployment, tokenizer):
+    command = [*deployment.send(), f"--prompt={tokenizer.chat_prompt(tiny.QUESTION)}"]
+    result = process.run([*command, "--temperature=0"], env={"PYTHONPROFILEIMPORTTIME": "1"})
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.decode().splitlines()}
+    assert tiny.ANSWER in result.text
+    assert "nbhelpers._core.upstream" in imported and "torch" not in imported
+
+
+def test_a_repeated_token_is_recovered_where_the_tokenizer_would_merge_it():
+    """The control always wants `a`, and the tokenizer makes `aa` of its text."""
+    pairs = SimpleNamespace(piece=[b"a", b"aa"].__getitem__, encode=lambda t: [1] * (len(t) // 2))
+    control = SimpleNamespace(
+        hidden=lambda tokens: tokens, logits=lambda rows: torch.tensor([[9.0, 0.0]] * len(rows))
+    )
+    case = [0], [1] * 3 * regret.RESPELLINGS
+    (logits,) = regret._logits(control, [case])
+    found = regret._regrets(control, regret._Speller(pairs), case, logits, (0.6, 2.5))
+    assert found["tokens"] == [0] * 6 * regret.RESPELLINGS and not any(found["regrets"])

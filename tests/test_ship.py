@@ -149,6 +149,14 @@ def test_a_file_that_failed_in_07_is_not_shipped(ship, notes):
         ship()
 
 
+def test_a_failure_through_the_server_is_credited_to_08(ship, notes):
+    place = {"program_sha256": notes.programs()[1].sha256, "target": "host", "measurement_id": "m"}
+    sample = results.new_sample(**place, check="failed", concurrency=2)
+    results.append(results.path_in(notes.workspace), [sample])
+    with pytest.raises(CookbookError, match=r"xnnpack\.pte failed its check in 08_serve"):
+        ship()
+
+
 def test_the_readme_warns_of_old_runtimes_and_of_tokenizers_only_where_it_must(ship, notes):
     warnings = ("prompt of over 32 tokens", "C++ tokenizer cannot be trusted")
     assert not [w for w in warnings if w in ship("readme-code")["readme"]]

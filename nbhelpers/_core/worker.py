@@ -5,6 +5,7 @@ job is pickled, so it is a module's function, or a `partial` of one. It returns 
 hold, and reports progress with `advance`. A job that needs torch imports it in its body.
 """
 
+import gc
 import json
 import os
 import pickle
@@ -107,6 +108,7 @@ def _send(**message: Any) -> None:
 
 
 def main(job_file: str) -> None:
+    gc.set_threshold(200_000, 50, 100)  # imports and graphs are millions of objects that stay alive
     try:
         result = pickle.loads(Path(job_file).read_bytes())()
     except CookbookError as error:

@@ -1,6 +1,5 @@
 """From quantized weights to a `.pte`: trace, convert, delegate, write. Runs in a worker."""
 
-import gc
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -64,7 +63,6 @@ ROUTES: dict[str, Callable[..., Route]] = {VULKAN.name: _for_vulkan, XNNPACK.nam
 def write_pte(
     shape: Shape, options: Options, backend: str, weights: Path, token_metadata: Json, path: Path
 ) -> Json:
-    gc.set_threshold(200_000, 50, 100)  # graphs are millions of small objects that stay alive
     advance(0.05, "tracing the model")
     route, chunk = ROUTES[backend](shape, load_file(weights), options), options.chunk(backend)
     _lower(route, chunk, _metadata(shape, options, chunk) | token_metadata, path)

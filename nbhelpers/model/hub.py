@@ -29,14 +29,14 @@ def download(repo_id: str, *, weights: bool, revision: str | None = None) -> Pat
     except Exception as error:  # the Hub's HTTP client, and so its exceptions, differ by release
         unreachable = error
 
-    def fetch(*patterns: str) -> Path:
+    def fetch(*patterns: str, shown: bool = False) -> Path:
         try:
             folder = hub.snapshot_download(
                 repo_id,
                 revision=revision,
                 allow_patterns=list(patterns),
                 local_files_only=bool(unreachable),
-                tqdm_class=Progress if patterns in (SAFETENSORS, PICKLES) else _Silent,
+                tqdm_class=Progress if shown else _Silent,
             )
         except Exception as error:  # `from None`: the Hub's exceptions quote request details
             raise CookbookError(_explain(repo_id, error, unreachable)) from None
@@ -48,8 +48,9 @@ def download(repo_id: str, *, weights: bool, revision: str | None = None) -> Pat
     if weights:
         with suppress(CookbookError):
             fetch("README.md")  # for the licence
-        if not any(fetch(*SAFETENSORS).glob("*.safetensors")):
-            fetch(*PICKLES)
+        shown = not any(folder.glob("*.safetensors"))  # or it would draw bars with nothing in them
+        if not any(fetch(*SAFETENSORS, shown=shown).glob("*.safetensors")):
+            fetch(*PICKLES, shown=shown)
     return folder
 
 

@@ -23,7 +23,7 @@ from nbhelpers.quantize.sensitivity import sensitivities
 
 DOWN_BALANCE = 0.25  # the down projection's inputs are not rotated, so they keep their outliers
 ONE_TABLE_SHARE, ONE_TABLE_NATS = 0.1, 0.002  # what sharing a table may add to the divergence
-ROWS_FOR_EACH_UNSEEN = 25  # that is judged on rows that nothing was fitted to
+ROWS_FOR_EACH_UNSEEN = 21  # that is judged on rows that nothing was fitted to
 
 
 def calibrate(
@@ -73,7 +73,7 @@ class _SideBySide(Transformer):
 
     def attention(self, hidden: Tensor, layer: int, position: Position) -> Tensor:
         count = self.shape.n_layers
-        advance(0.4 + 0.52 * layer / count, f"block {layer + 1} of {count}")
+        advance(0.2 + 0.72 * layer / count, f"block {layer + 1} of {count}")
         self.weights = rotate_block(self.shape, self.unrotated, layer, self.rotation)
         self.stored |= {name: each for name, each in self.weights.items() if each.dim() == 1}
         return super().attention(hidden, layer, position)

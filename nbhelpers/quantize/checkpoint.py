@@ -29,7 +29,7 @@ def write_integers(model: Model, settings: Json, text: Text | None, path: Path) 
     else:
         with (device := fastest_device(shape.calibration_bytes)):
             near = {name: tensor.to(device) for name, tensor in weights.items()}
-            rows = calibration_rows(shape, near, model.tokenizer, text)
+            rows = calibration_rows(model.tokenizer, text)
             stored = {name: t.cpu() for name, t in calibrate(shape, near, rows, *groups).items()}
     advance(0.98, "comparing with the float model")
     probe = model.tokenizer.encode(model.tokenizer.plain_prompt(fidelity.PROBE))

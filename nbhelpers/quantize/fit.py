@@ -7,7 +7,7 @@ from nbhelpers.quantize.gptq import Rounder
 
 # Both are shares of the Hessian's diagonal. They are far above GPTQ's usual 0.01, because the
 # calibration text is short and unlike users', and a closer fit to it does worse on theirs.
-DAMPING, CORRECTION_DAMPING = 0.15, 3
+DAMPING, CORRECTION_DAMPING = 0.1, 2
 
 
 class Fit:

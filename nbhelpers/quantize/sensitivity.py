@@ -22,7 +22,7 @@ def sensitivities(shape: Shape, weights: Mapping[str, Tensor], tokens: Tensor) -
     """The second moments of the gradient at each of those layers' outputs, damped."""
     model = _Probed(shape, weights)
     for index, rows in enumerate(batches := tokens[:ROWS].split(ROWS_AT_ONCE)):
-        advance(0.25 + 0.15 * index / len(batches), "finding what matters")
+        advance(0.2 * index / len(batches), "finding what matters")
         with torch.enable_grad():
             logits = model.logits(model.hidden(rows[:, :-1]))
             functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten()).backward()
