@@ -24,7 +24,7 @@ from nbhelpers.export.recipes import Options
 from nbhelpers.export.traced import Traced
 from nbhelpers.model.shape import Shape
 from nbhelpers.model.transformer import Position, rotary_angles
-from nbhelpers.quantize.integers import TO_EMBEDDING, Quantized
+from nbhelpers.quantize.integers import FREQUENT, TO_EMBEDDING, Quantized
 
 VULKAN = upstream.vulkan_operators()
 ROWS_PER_TILE = 8
@@ -40,16 +40,23 @@ class GpuGraph(Traced):
         angles = rotary_angles(shape, options.context_length)
         self.keep("cos", angles.cos())
         self.keep("sin", angles.sin())
-        for name in self.linear_names:
-            self._keep_linear(name, Quantized.load(stored, name).padded(ROWS_PER_TILE))
-        self._keep_table(stored)
+        self.table = "output" if f"{TO_EMBEDDING}.weight" in stored else "tok_embeddings"
+        for name in dict.fromkeys([*self.linear_names, self.table]):
+            # Rarer tokens look up a last row of zeros among the frequent ones'.
+            weight = Quantized.load(stored, name).padded(ROWS_PER_TILE, at_least=name == FREQUENT)
+            self.keep(f"{name}.weight", pack_4bit_weight_tensor(weight.integers))
+            if name in self.linear_names:
+                self._keep_linear(name, weight)
+            if name in (self.table, FREQUENT):
+                self.keep(f"{name}.row_scales", weight.scales)
+        for name in (name for name in stored if name.startswith(TO_EMBEDDING)):
+            self.keep(name, stored[name])
         self.keep("zeros", torch.zeros(1, self.chunk))
         for name in (name for name in stored if name.endswith("norm.weight")):
             scale = NORMED_LIMIT * float(stored[name].max()) / 127
             self.keep(f"{name}.scales", torch.full((1, self.chunk), scale))
 
     def _keep_linear(self, name: str, weight: Quantized) -> None:
-        self.keep(f"{name}.weight", pack_4bit_weight_tensor(weight.integers))
         self.keep(f"{name}.scales", weight.scales.T)
         if (bias := self.bias(name)) is not None:
             self.keep(f"{name}.bias", bias)
@@ -63,24 +70,19 @@ class GpuGraph(Traced):
             sums = compute_per_group_sums(weight.integers, weight.group_size)
         self.keep(f"{name}.sums", sums)
 
-    def _keep_table(self, stored: Mapping[str, Tensor]) -> None:
-        self.table = "output" if f"{TO_EMBEDDING}.weight" in stored else "tok_embeddings"
-        table = Quantized.load(stored, self.table).padded(ROWS_PER_TILE)
-        self.table_group_size = table.group_size
-        self.keep("table.scales", table.scales)
-        if self.table == "output":
-            for kind in ("weight", "bias"):
-                self.keep(f"{TO_EMBEDDING}.{kind}", stored[f"{TO_EMBEDDING}.{kind}"])
-        else:
-            self.keep("tok_embeddings.weight", pack_4bit_weight_tensor(table.integers))
-
     def embed(self, tokens: Tensor) -> Tensor:
-        table = self.kept(f"{self.table}.weight"), self.kept("table.scales")
-        rows = VULKAN.embedding_q4gsw(*table, self.table_group_size, tokens, True)
+        rows = self.rows(self.table, tokens)
         if self.table != "output":
             return rows
-        return functional.linear(
-            rows, *(self.kept(f"{TO_EMBEDDING}.{k}") for k in ("weight", "bias"))
+        if FREQUENT in self.linear_names:
+            rows = rows + self.rows(FREQUENT, tokens.clamp(0, self.shape.frequent_tokens))
+        weight, bias = (self.kept(f"{TO_EMBEDDING}.{kind}") for kind in ("weight", "bias"))
+        return functional.linear(rows, weight, bias)
+
+    def rows(self, name: str, tokens: Tensor) -> Tensor:
+        table, scales = self.kept(f"{name}.weight"), self.kept(f"{name}.row_scales")
+        return VULKAN.embedding_q4gsw(
+            table, scales, self.shape.dim // scales.shape[1], tokens, True
         )
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -200,7 +200,7 @@ def estimate_parts(shape: Shape, options: Options, backend: str) -> dict[str, in
     linears += 4 * sums * (on_gpu and options.mode.rounds_inputs)
     table = shape.embedding_weights * (0.5 + 4 / table_group if table_group else 4)
     if on_gpu and rotated and shape.tied:  # its own copy of the scales, and one float layer
-        table, linears = 4 * shape.embedding_weights / group, linears + 4 * shape.dim**2
+        table, linears = 4 * output_groups, linears + 4 * shape.dim**2
     rest = options.context_length * shape.head_dim * (4 if on_gpu else 8)  # RoPE's tables
     if on_gpu:  # its file also holds one empty cache, which all blocks start from
         rest += shape.kv_cache_bytes(options.context_length) // (2 * shape.n_layers)

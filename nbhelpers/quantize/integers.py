@@ -45,9 +45,9 @@ class Quantized:
         groups = self.integers.unflatten(1, (self.scales.shape[1], -1))
         return groups.float().mul_(self.scales.float()[..., None]).flatten(1)
 
-    def padded(self, multiple: int) -> "Quantized":
+    def padded(self, multiple: int, at_least: int = 0) -> "Quantized":
         """With rows of zeros added, for a kernel that takes rows `multiple` at a time."""
-        if not (missing := -len(self.integers) % multiple):
+        if not (missing := at_least + -(len(self.integers) + at_least) % multiple):
             return self
         rows = (0, 0, 0, missing)
         scales = functional.pad(self.scales, rows, value=1)
@@ -107,9 +107,16 @@ class Rounded(Transformer):
         table = "output" if self.one_table else "tok_embeddings"
         if f"{table}.scales" not in self.weights:
             return super().embed(tokens)
-        rows = Quantized.load(self.weights, table, tokens.flatten()).dequantize()
-        rows = rows.view(*tokens.shape, -1)
-        return super().linear(rows, TO_EMBEDDING) if self.one_table else rows
+        rows = self.rows(table, tokens)
+        if not self.one_table:
+            return rows
+        if (finer := self.weights.get(f"{FREQUENT}.weight")) is not None:
+            rows += self.rows(FREQUENT, tokens % len(finer)) * (tokens < len(finer))[..., None]
+        return super().linear(rows, TO_EMBEDDING)
+
+    def rows(self, name: str, tokens: Tensor) -> Tensor:
+        found = Quantized.load(self.weights, name, tokens.flatten())
+        return found.dequantize().view(*tokens.shape, -1)
 
     def linear(self, inputs: Tensor, name: str) -> Tensor:
         return super().linear(to_8_bits(inputs) if self.rounds_inputs else inputs, name)
