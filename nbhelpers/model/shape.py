@@ -83,7 +83,7 @@ class Shape:
     @property
     def calibration_bytes(self) -> int:
         """The checkpoint, the integers, the layers' sensitivities, and activations."""
-        return round(1.5e9 + 4 * self.linear_weights + 4e5 * self.hidden_dim)
+        return round(1.5e9 + 5 * self.linear_weights + 4e5 * self.hidden_dim)
 
     def has_rope(self, layer: int) -> bool:
         return not self.no_rope_interval or (layer + 1) % self.no_rope_interval != 0

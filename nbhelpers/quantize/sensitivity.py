@@ -13,7 +13,7 @@ from nbhelpers.model import Shape
 from nbhelpers.model.transformer import Transformer
 from nbhelpers.quantize.fit import symmetric_product
 
-ROWS, ROWS_AT_ONCE = 16, 2
+ROWS = 16
 # The gate and up layers' outputs are too many to learn of from so little text.
 DAMPING = {"wqkv": 0.1, "wo": 0.3, "w2": 0.3, "tok_embeddings": 0.1}
 
@@ -21,11 +21,11 @@ DAMPING = {"wqkv": 0.1, "wo": 0.3, "w2": 0.3, "tok_embeddings": 0.1}
 def sensitivities(shape: Shape, weights: Mapping[str, Tensor], tokens: Tensor) -> dict[str, Tensor]:
     """The second moments of the gradient at each of those layers' outputs, damped."""
     model = _Probed(shape, weights)
-    for index, rows in enumerate(batches := tokens[:ROWS].split(ROWS_AT_ONCE)):
-        advance(0.2 * index / len(batches), "finding what matters")
+    for index, row in enumerate(rows := tokens[:ROWS]):  # one at a time, to spare memory
+        advance(0.2 * index / len(rows), "finding what matters")
         with torch.enable_grad():
-            logits = model.logits(model.hidden(rows[:, :-1]))
-            functional.cross_entropy(logits.flatten(0, 1), rows[:, 1:].flatten()).backward()
+            (logits,) = model.logits(model.hidden(row[None, :-1]))
+            functional.cross_entropy(logits, row[1:]).backward()
     for name, moments in model.moments.items():
         moments.diagonal().add_(DAMPING[name.rpartition(".")[2]] * moments.diag().mean() + 1e-12)
     return model.moments
