@@ -25,7 +25,7 @@ BEST = "IQ4_NL, importance matrix"
 def ours(workspace, name, text, recipes):
     model = prepare(workspace, name)
     passages = quality.read_passages(model, text, PASSAGES, PASSAGE_TOKENS)
-    for recipe in recipes:
+    for recipe in recipes if name == MODELS[0] else ["calibrated"]:
         options = export.plan(model.shape, recipe)
         weights = export.quantize(workspace, model, options)
         backends = ["xnnpack", "vulkan"] if recipe == "calibrated" else ["xnnpack"]
@@ -61,11 +61,9 @@ def theirs(workspace, name, text, importance_text, peer):
 
 
 def draw(table, path):
-    grid = sns.relplot(
-        table, x="MB", y="kl", hue="file", style="maker", col="model", s=80, height=3.4,
-        facet_kws={"sharex": False},
-    )  # fmt: skip
-    grid.set(yscale="log", ylim=(0.03, 1), xlim=(0, None))
+    columns = {"x": "MB", "y": "kl", "hue": "file", "style": "maker", "col": "model"}
+    grid = sns.relplot(table, **columns, s=80, height=3.4)
+    grid.set(yscale="log", ylim=(0.03, 1), xlim=(0, 1.1 * table["MB"].max()))
     grid.set(yticks=(ticks := [0.05, 0.1, 0.2, 0.5]), yticklabels=ticks).set_titles("{col_name}")
     grid.set_axis_labels("file for the CPU, MB", "KL divergence, nats").savefig(path, dpi=130)
 
@@ -76,7 +74,7 @@ def main():
     parser.add_argument("importance_text", type=Path)
     parser.add_argument("--workspace", type=Workspace, required=True)
     parser.add_argument("--models", nargs="+", default=MODELS)
-    parser.add_argument("--recipes", nargs="*", default=list(export.RECIPES))
+    parser.add_argument("--recipes", nargs="*", default=list(export.RECIPES), help="at 135M")
     parser.add_argument("--llama-cpp", type=Path, help="its source folder; default: fetch with pip")
     parser.add_argument("--chart", type=Path)
     arguments = parser.parse_args()

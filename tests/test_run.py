@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -238,13 +239,24 @@ def test_the_hosts_runner_answers_without_importing_torch(deployment, tokenizer)
     assert "nbhelpers._core.upstream" in imported and "torch" not in imported
 
 
-def test_a_repeated_token_is_recovered_where_the_tokenizer_would_merge_it():
-    """The control always wants `a`, and the tokenizer makes `aa` of its text."""
-    pairs = SimpleNamespace(piece=[b"a", b"aa"].__getitem__, encode=lambda t: [1] * (len(t) // 2))
-    control = SimpleNamespace(
-        hidden=lambda tokens: tokens, logits=lambda rows: torch.tensor([[9.0, 0.0]] * len(rows))
+@pytest.mark.parametrize(("period", "passes"), [(60, 2), (3, 21)])
+def test_tokens_that_the_tokenizer_would_merge_are_recovered_however_often(period, passes):
+    """The control wants `a` but for a `b` to end each period. The tokenizer makes `aa` of two."""
+    pieces, wanted = (
+        [b"a", b"aa", b"b"],
+        torch.tensor([0] * (period - 1) + [2]).repeat(60 // period),
     )
-    case = [0], [1] * 3 * regret.RESPELLINGS
-    (logits,) = regret._logits(control, [case])
-    found = regret._regrets(control, regret._Speller(pairs), case, logits, (0.6, 2.5))
-    assert found["tokens"] == [0] * 6 * regret.RESPELLINGS and not any(found["regrets"])
+    tokenizer = SimpleNamespace(
+        piece=pieces.__getitem__,
+        encode=lambda text: [pieces.index(p) for p in re.findall(b"aa|a|b", text.encode())],
+    )
+    calls = []
+    control = SimpleNamespace(
+        hidden=lambda tokens: calls.append(tokens) or torch.arange(tokens.shape[1])[None],
+        logits=lambda places: 9.0 * torch.eye(3)[wanted[places]],
+    )
+    speller = regret._Speller(tokenizer)
+    case = [0], speller.tokens(b"".join(pieces[token] for token in wanted))
+    found = regret._regrets(control, speller, case, *regret._logits(control, [case]), (0.6, 2.5))
+    assert found["tokens"] == wanted.tolist() and not any(found["regrets"])
+    assert len(calls) == passes  # a run of one token is mended at once

@@ -14,7 +14,7 @@ from nbhelpers.model import Model, Tokenizer
 from nbhelpers.quantize.integers import Rounded
 from nbhelpers.workspace import Json
 
-CANDIDATES, RESPELLINGS, TOKENS_AT_ONCE = 50, 12, 1024
+CANDIDATES, TOKENS_AT_ONCE = 50, 1024
 Case = tuple[list[int], list[int]]  # the tokens of a prompt, and of its answer
 
 
@@ -64,15 +64,14 @@ def _regrets(
     """The runner prints text, not tokens, and a model can spell a word in more than one way. So
     where a token looks wrong, a likelier one that fits the text takes its place.
     """
-    (prompt, tokens), (usual, worst), respellings = case, limits, 0
-    index = 0
-    while index < len(tokens) and respellings < RESPELLINGS:
+    (prompt, tokens), (usual, worst), index = case, limits, 0
+    while index < len(tokens):
         if (regret := logits[index].max() - logits[index, tokens[index]]) > usual:
             rest = b"".join(map(speller.tokenizer.piece, tokens[index:]))
             likeliest = logits[index].topk(min(CANDIDATES, logits.shape[1])).indices.tolist()
             better = next((t for t in likeliest if speller.begins(rest, t)), tokens[index])
             if better != tokens[index]:
-                tokens, respellings = tokens[:index], respellings + 1
+                tokens = tokens[:index]
                 # A model that repeats one token prints what the tokenizer would merge.
                 while speller.begins(rest, better):
                     tokens.append(better)
