@@ -158,8 +158,8 @@ def test_of_ten_megabytes_only_what_is_used_is_tokenized(model, name, tmp_path, 
     monkeypatch.setattr(Tokenizer, "encode", lambda s, t: lengths.append(len(t)) or encode(s, t))
     quality.read_passages(model, path)
     used = calibration.excerpt(model.tokenizer, read_text_or_chats(path))
-    rows = calibration.rows_from_text(model.tokenizer, used, 48, 256)
-    assert rows.shape == (48, 256) and sum(lengths) < 500_000
+    rows = calibration.calibration_rows(model.tokenizer, used)
+    assert rows.shape == (42, 256) and sum(lengths) < 500_000
     if "chats" in name:
         assert all(model.tokenizer.decode(r).startswith("<|begin|><|user|>") for r in rows.tolist())
         assert max(int(chat.place.split()[-1]) for chat in used) > 30_000

@@ -20,7 +20,7 @@ from nbhelpers.export import contents, recipes
 from nbhelpers.export.artifacts import WEIGHTS_FILE
 from nbhelpers.model.shape import KNOWN_SHAPES
 from nbhelpers.notes import Notes
-from nbhelpers.quantize.integers import Quantized
+from nbhelpers.quantize.integers import FREQUENT, Quantized
 from nbhelpers.run.check import FILLER
 from nbhelpers.run.generate import Deployment
 from nbhelpers.run.logits import Engine
@@ -148,13 +148,14 @@ def test_both_files_hold_the_calibrated_integers_and_scales_unchanged(notes):
         return tensor.contiguous().view(torch.uint8).numpy().tobytes()
 
     names = [name.removesuffix(".scales") for name in stored if name.endswith(".scales")]
-    assert len(names) == 2 + 2 * 7
+    assert len(names) == 3 + 2 * 7
     for part in ("weight", "scales"):
         assert raw(stored[f"tok_embeddings.{part}"]) in xnnpack.path.read_bytes()
     # Both files stack a block's query, key and value layers.
     for name in {re.sub("w[qkv]$", "wqkv", name) for name in names} - {"tok_embeddings"}:
         layer = Quantized.load(stored, name)
-        assert {raw(pack_4bit_weight_tensor(layer.integers)), raw(layer.scales.T)} <= gpu
+        tiled = layer.padded(8, at_least=name == FREQUENT)
+        assert {raw(pack_4bit_weight_tensor(tiled.integers)), raw(tiled.scales.T)} <= gpu
         assert torch.equal(layer.scales.bfloat16().float(), layer.scales)
         nibbles = (layer.integers + 8).to(torch.uint8)
         for part in (nibbles[:, 0::2] | nibbles[:, 1::2] << 4, layer.scales.bfloat16()):

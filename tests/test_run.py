@@ -247,6 +247,7 @@ def test_tokens_that_the_tokenizer_would_merge_are_recovered_however_often(perio
         torch.tensor([0] * (period - 1) + [2]).repeat(60 // period),
     )
     tokenizer = SimpleNamespace(
+        size=len(pieces),
         piece=pieces.__getitem__,
         encode=lambda text: [pieces.index(p) for p in re.findall(b"aa|a|b", text.encode())],
     )

@@ -14,7 +14,7 @@ from nbhelpers.model import Model, Tokenizer
 from nbhelpers.quantize.integers import Rounded
 from nbhelpers.workspace import Json
 
-CANDIDATES, TOKENS_AT_ONCE = 50, 1024
+LONGEST_PIECE, TOKENS_AT_ONCE = 64, 1024
 Case = tuple[list[int], list[int]]  # the tokens of a prompt, and of its answer
 
 
@@ -68,8 +68,8 @@ def _regrets(
     while index < len(tokens):
         if (regret := logits[index].max() - logits[index, tokens[index]]) > usual:
             rest = b"".join(map(speller.tokenizer.piece, tokens[index:]))
-            likeliest = logits[index].topk(min(CANDIDATES, logits.shape[1])).indices.tolist()
-            better = next((t for t in likeliest if speller.begins(rest, t)), tokens[index])
+            fitting = [tokens[index], *speller.openings(rest)]
+            better = fitting[int(logits[index, fitting].argmax())]
             if better != tokens[index]:
                 tokens = tokens[:index]
                 # A model that repeats one token prints what the tokenizer would merge.
@@ -93,6 +93,11 @@ class _Speller:
     def begins(self, output: bytes, token: int) -> bool:
         return bool(piece := self.tokenizer.piece(token)) and output.startswith(piece)
 
+    def openings(self, output: bytes) -> list[int]:
+        """Each token that `output` begins with, from the longest."""
+        starts = (output[:length] for length in range(min(len(output), LONGEST_PIECE), 0, -1))
+        return [self._by_piece[start] for start in starts if start in self._by_piece]
+
     def tokens(self, output: bytes) -> list[int]:
         """Tokens that spell every byte of `output`, even where that is not valid text."""
         tokens: list[int] = []
@@ -104,11 +109,10 @@ class _Speller:
                 tokens.append(token)
                 output = output.removeprefix(self.tokenizer.piece(token))
             if len(tokens) == before:
-                starts = (output[:length] for length in range(min(len(output), 64), 0, -1))
-                if not (piece := next((s for s in starts if s in self._by_piece), None)):
+                if not (longest := self.openings(output)[:1]):
                     return []  # no token prints this byte, so the model cannot have written it
-                tokens.append(self._by_piece[piece])
-                output = output.removeprefix(piece)
+                tokens += longest
+                output = output.removeprefix(self.tokenizer.piece(tokens[-1]))
         return tokens
 
     @cached_property
