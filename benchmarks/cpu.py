@@ -9,6 +9,7 @@ Run it on an idle machine. Ours is timed in a Python loop around ExecuTorch's ru
 import argparse
 import time
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import made_up
@@ -71,15 +72,16 @@ def main():
     parser.add_argument("--workspace", type=Workspace, required=True)
     parser.add_argument("--llama-cpp", type=Path, help="its source folder; default: fetch with pip")
     parser.add_argument("--also", type=Path, nargs="*", default=[])
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=4)
     arguments = parser.parse_args()
     workspace, rows = arguments.workspace, []
     peer = Peer(arguments.llama_cpp or workspace.root / "llama.cpp")
     use_threads(THREADS)
     for model in (prepare(workspace, SMALL), made_up.model(workspace)):
         racing = contestants(workspace, peer, model, arguments.also)
-        for work in [*WORK] * arguments.rounds:
-            rows += [(model.name, work, name, rate(WORK[work])) for name, rate in racing.items()]
+        for number, work in product(range(arguments.rounds), WORK):
+            order = [*racing][:: -1 if number % 2 else 1]  # whatever follows llama.cpp runs slower
+            rows += [(model.name, work, name, racing[name](WORK[work])) for name in order]
     rates = pd.DataFrame(rows, columns=["model", "work", "file", "rate"])
     table = rates.groupby(["model", "work", "file"])["rate"].agg(["median", "min", "max"])
     table["/ llama.cpp"] = table["median"] / table["median"].xs(PEER, level="file")

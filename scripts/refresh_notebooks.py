@@ -4,6 +4,7 @@ Run it from the top of the checkout, on an idle machine.
 """
 
 import base64
+import shutil
 import sys
 from pathlib import Path
 
@@ -26,6 +27,8 @@ def keep_outputs(executed: Path) -> None:
 
 
 def main() -> None:
+    for converted in Path(WORKSPACE).glob("models/SmolLM2-135M-Instruct-*"):
+        shutil.rmtree(converted)  # or 01 has nothing to show. It makes this again
     main_job = pipeline.run(WORKSPACE, {}, lessons=True)
     if sweep.sweep("benchmarks/grid.yaml", WORKSPACE):
         sys.exit("The sweep failed.")

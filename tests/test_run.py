@@ -261,3 +261,10 @@ def test_tokens_that_the_tokenizer_would_merge_are_recovered_however_often(perio
     found = regret._regrets(control, speller, case, *regret._logits(control, [case]), (0.6, 2.5))
     assert found["tokens"] == wanted.tolist() and not any(found["regrets"])
     assert len(calls) == passes  # a run of one token is mended at once
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux hands a peak on to a child")
+def test_the_hosts_peak_memory_leaves_out_that_of_its_parent(deployment):
+    ballast = b"x" * 2**30
+    assert 0 < deployment.generate("Hi", max_new_tokens=2).metrics["peak_rss_mib"] < 1000
+    del ballast

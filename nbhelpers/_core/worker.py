@@ -9,6 +9,7 @@ import gc
 import json
 import os
 import pickle
+import re
 import resource
 import signal
 import sys
@@ -99,6 +100,9 @@ def advance(fraction: float, phase: str) -> None:
 
 
 def peak_rss_mib() -> float:
+    status = Path("/proc/self/status")  # Linux's getrusage would count the parent's peak too
+    if status.exists() and (own := re.search(r"VmHWM:\s*(\d+)", status.read_text())):
+        return int(own[1]) / 2**10
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak / 2**20 if sys.platform == "darwin" else peak / 2**10
 

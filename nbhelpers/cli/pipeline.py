@@ -86,8 +86,9 @@ def run(
             for step in steps:
                 print(f"{notebook_name(step)} ...", flush=True)
                 start = time.monotonic()
-                # Lessons change libraries' settings, so they get a new kernel, as a reader's do.
-                execute(workspace, run_id, step, values, lessons, None if lessons else kernel)
+                # Lessons change libraries' settings, and 07 measures memory: both start afresh.
+                reused = kernel if step in MAIN_JOB and not lessons else None
+                execute(workspace, run_id, step, values, lessons, reused)
                 done.append(step)
                 print(f"{notebook_name(step)} done in {time.monotonic() - start:.0f} s", flush=True)
     except (CookbookError, OSError) as error:

@@ -36,6 +36,10 @@ def log(message: str) -> None:
     print(f"[host_runner.py:0] {message}", file=sys.stderr, flush=True)
 
 
+def log_memory() -> None:
+    log(f"RSS after all, of this process alone: {peak_rss_mib():f} MiB")
+
+
 def run_text_llm_runner(flags: argparse.Namespace, prompt: str) -> None:
     llm = upstream.llm_runner()
     runner = llm.TextLLMRunner(flags.model_path, flags.tokenizer_path)
@@ -45,6 +49,7 @@ def run_text_llm_runner(flags: argparse.Namespace, prompt: str) -> None:
         runner.generate(prompt, llm.GenerationConfig(echo=False, warming=True, **settings))
         runner.reset()
     runner.generate(prompt, llm.GenerationConfig(**settings))
+    log_memory()
 
 
 def run_step_by_step(flags: argparse.Namespace, prompt: str) -> None:
@@ -80,7 +85,7 @@ def run_step_by_step(flags: argparse.Namespace, prompt: str) -> None:
     stats |= {"inference_end_ms": now(), "prompt_eval_end_ms": stats["first_token_ms"]}
     stats |= {"prompt_tokens": len(tokens), "generated_tokens": len(produced) - 1}
     print("\n" * (1 + (produced[-1] in stop_ids)) + f"PyTorchObserver {json.dumps(stats)}")
-    log(f"RSS after finishing text generation: {peak_rss_mib():f} MiB")
+    log_memory()
     if flags.etdump_path:
         engine.module.write_etdump_result_to_file(flags.etdump_path)
 

@@ -139,7 +139,8 @@ def _metrics(logged: str) -> Metrics:
         metrics |= {n: observed[n] for n in ("prompt_tokens", "generated_tokens") if n in observed}
     for name in ("prompt_tokens", "generated_tokens"):
         metrics[name] = None if (count := metrics[name]) is None else int(count)
-    sizes = re.findall(rf"RSS after [\w ]+: {_NUMBER} MiB", logged)
+    sizes = re.findall(rf"of this process alone: {_NUMBER} MiB", logged)  # the host's runner
+    sizes = sizes or re.findall(rf"RSS after [\w ]+: {_NUMBER} MiB", logged)
     metrics["peak_rss_mib"] = max(map(float, sizes), default=0) or None  # 0 means unsupported
     return with_rates(metrics)
 
