@@ -12,6 +12,7 @@ import nbformat
 import papermill
 
 from nbhelpers.cli import pipeline, sweep
+from nbhelpers.cli.this_python import ThisPython
 from nbhelpers.notes import MAIN_JOB, STEPS
 
 WORKSPACE = "workspace"
@@ -39,7 +40,7 @@ def main() -> None:
         pipeline.NOTEBOOKS / "solutions.ipynb",
         the_rest / "solutions.ipynb",
         progress_bar=False,
-        kernel_manager_class="nbhelpers.cli.this_python.ThisPython",
+        kernel_manager_class=ThisPython,
     )
     for executed in (*main_job.glob("*.ipynb"), *the_rest.glob("*.ipynb")):
         keep_outputs(executed)

@@ -169,7 +169,7 @@ def test_the_users_text_is_used_however_it_was_saved_and_never_to_measure(notes,
 
 def test_too_little_text_is_refused(model):
     with pytest.raises(CookbookError, match="It needs 2,040"):
-        sample.rows_from_text(model.tokenizer, "Too short.", 48, 256)
+        sample.calibration_rows(model.tokenizer, "Too short.")
     with pytest.raises(CookbookError, match="Lower passages"):
         quality.read_passages(model, ROOT / ".gitignore")
 

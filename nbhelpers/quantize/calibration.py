@@ -86,7 +86,8 @@ class _SideBySide(Transformer):
         whole = self._round(names[0], fit, weight, factors)
         for part in (part for name in names for part in parts_of(name)):
             rows = len(self.weights[f"{part}.weight"])
-            self.stored, whole = self.stored | whole[:rows].stored(part), whole[rows:]
+            self.stored |= whole[:rows].stored(part)
+            whole = whole[rows:]
         rounded, inputs = Rounded(self.shape, self.stored), inputs * factors
         return [torch.cat([self.linear(exact, n), rounded.linear(inputs, n)]) for n in names]
 

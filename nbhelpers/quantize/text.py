@@ -19,7 +19,7 @@ FEWEST_ROWS, CHAT_OPENING, PIECE_CHARACTERS = 8, 3, 32 * ROW_TOKENS
 
 def calibration_rows(tokenizer: Tokenizer, text: Text | None = None) -> Tensor:
     if text is not None:
-        return rows_from_text(tokenizer, text, ROWS, ROW_TOKENS)
+        return _rows_from_text(tokenizer, text)
 
     def rendered(passage: str) -> str:
         if not passage.startswith("? "):
@@ -45,18 +45,18 @@ def excerpt(tokenizer: Tokenizer, text: Text) -> Text:
     return chosen
 
 
-def rows_from_text(tokenizer: Tokenizer, text: Text, rows: int, length: int) -> Tensor:
-    """Up to `rows` rows, spread evenly over the user's own text."""
+def _rows_from_text(tokenizer: Tokenizer, text: Text) -> Tensor:
+    """Up to `ROWS` rows, spread evenly over the user's own text."""
     if isinstance(text, str):
         opening, ids = tokenizer.encode(tokenizer.bos), tokenizer.encode(text)
     else:
         ids = [token for chat in text for token in chat.tokens(tokenizer, PIECE_CHARACTERS)]
         opening = ids[:CHAT_OPENING]  # a model treats its first tokens unlike any others
-    step = length - len(opening)
+    step = ROW_TOKENS - len(opening)
     if len(ids) < FEWEST_ROWS * step:
         raise CookbookError(
             f"The calibration text has {len(ids):,} tokens. It needs {FEWEST_ROWS * step:,}, and "
-            f"{rows * step:,} is best. Give more, or leave calibration_text empty."
+            f"{ROWS * step:,} is best. Give more, or leave calibration_text empty."
         )
-    starts = torch.linspace(0, len(ids) - step, min(rows, len(ids) // step)).long().tolist()
+    starts = torch.linspace(0, len(ids) - step, min(ROWS, len(ids) // step)).long().tolist()
     return torch.tensor([opening + ids[start : start + step] for start in starts])
