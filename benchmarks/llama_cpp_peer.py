@@ -15,15 +15,15 @@ from nbhelpers._core import process
 
 
 def run(*argv):
-    result = process.run([*map(str, argv)], show=False)
-    assert result.exit_code == 0, result.stderr.decode(errors="replace")[-2000:]
+    result = process.run([*map(str, argv)])
+    assert result.returncode == 0, result.stderr[-2000:]
     return result
 
 
-def write_gguf(shape, weights, path):
-    """16-bit floats with no tokenizer: all that `llama-quantize` and `llama-bench` need."""
+def write_gguf(shape, weights, path, add_tokenizer=lambda out: out.add_tokenizer_model("none")):
+    """16-bit floats. `llama-quantize` and `llama-bench` need no tokenizer."""
     writer = gguf.GGUFWriter(path, "llama", use_temp_file=True)
-    writer.add_tokenizer_model("none")
+    add_tokenizer(writer)
     writer.add_vocab_size(shape.vocab_size)
     writer.add_context_length(8192)
     writer.add_embedding_length(shape.dim)
@@ -73,7 +73,7 @@ class Peer:
     def divergence(self, quantized, float_logits):
         flags = "--kl-divergence", "--kl-divergence-base", float_logits
         result = self.run("llama-perplexity", "-m", quantized, *flags)
-        log = result.text + result.stderr.decode(errors="replace")
+        log = result.stdout + result.stderr
         kl, error = map(float, re.search(r"Mean\s+KLD:\s+([\d.]+) ±\s+([\d.]+)", log).groups())
         top_token = float(re.search(r"Same top p:\s+([\d.]+)", log)[1]) / 100
         return {

@@ -11,7 +11,6 @@ class Backend:
     on_gpu: bool
     in_python: bool  # whether ExecuTorch's Python package can run its files
     quantizations: tuple[str, ...]  # those that it has a kernel for
-    upstream_flags: tuple[str, ...]  # how `export_llama` selects it
 
 
 VULKAN = Backend(
@@ -21,7 +20,6 @@ VULKAN = Backend(
     on_gpu=True,
     in_python=False,
     quantizations=("8da4w", "4w"),
-    upstream_flags=("--vulkan",),
 )
 XNNPACK = Backend(
     name="xnnpack",
@@ -30,7 +28,7 @@ XNNPACK = Backend(
     on_gpu=False,
     in_python=True,
     quantizations=("8da4w", "8da8w"),
-    upstream_flags=("-X", "--xnnpack-extended-ops"),
 )
 # A runner that has several takes the first.
 BACKENDS = {backend.name: backend for backend in (VULKAN, XNNPACK)}
+QUANTIZATIONS = {name for backend in BACKENDS.values() for name in backend.quantizations}

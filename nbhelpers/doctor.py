@@ -2,16 +2,14 @@
 
 import shutil
 import sys
-from dataclasses import replace
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
 import psutil
 from packaging.requirements import Requirement
 
-from nbhelpers._core.checklist import Check
-from nbhelpers._core.console import size_text
-from nbhelpers._core.errors import CookbookError
+from nbhelpers._core import Check, CookbookError, size_text
 from nbhelpers.build import source, tools
 from nbhelpers.build.options import USUAL_PHONE
 from nbhelpers.model import Shape
@@ -35,19 +33,15 @@ def examine_for_phones() -> list[Check]:
     except CookbookError as error:
         phones = [Check("phones", "no adb", False, str(error))]
     checks = [*tools.check_tools(USUAL_PHONE), source.check_torch(), *phones]
-    return [replace(check, needed=False) for check in checks]
+    return [check._replace(needed=False) for check in checks]
 
 
-def _versions() -> list[Check]:
-    declared = [Requirement(line) for line in metadata.requires("nbhelpers") or []]
-    checks = []
-    for wanted in (each for each in declared if each.name in MUST_MATCH):
-        installed = next((d.version for d in metadata.distributions(name=wanted.name)), None)
-        matches = bool(installed and wanted.specifier.contains(installed, prereleases=True))
-        checks.append(
-            Check(wanted.name, installed or "missing", matches, f"pip install '{wanted}'")
-        )
-    return checks
+def _versions() -> Iterator[Check]:
+    for wanted in map(Requirement, metadata.requires("nbhelpers") or []):
+        if wanted.name in MUST_MATCH:
+            found = next((each.version for each in metadata.distributions(name=wanted.name)), "")
+            matches = bool(found and wanted.specifier.contains(found, prereleases=True))
+            yield Check(wanted.name, found or "missing", matches, f"pip install '{wanted}'")
 
 
 def _room(folder: Path, shape: Shape | None) -> list[Check]:

@@ -6,11 +6,10 @@ Notebooks that a person runs share `steps/`. A headless run works on a copy of i
 
 import ast
 import json
-from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nbhelpers._core.errors import CookbookError
+from nbhelpers._core import CookbookError
 from nbhelpers.workspace import Json, Workspace, read_json, safe_name, write_json
 
 if TYPE_CHECKING:  # the methods import these when called, so that a notebook starts at once
@@ -20,39 +19,29 @@ if TYPE_CHECKING:  # the methods import these when called, so that a notebook st
 
 # A new step is a notebook, and its name here.
 STEPS = ("setup", "export", "build", "deploy", "profile", "quality", "compare", "serve", "ship")
-MAIN_JOB = STEPS[:5]
 FOUNDATIONS = STEPS[:3]  # the notes that later notebooks read
 # A wheel carries the notebooks inside the package; a checkout has them beside it.
 _PACKAGE = Path(__file__).parent
 NOTEBOOKS = next(p for p in (_PACKAGE / "notebooks", _PACKAGE.parent / "notebooks") if p.is_dir())
-
-
-def notebook_name(step: str) -> str:
-    return f"{STEPS.index(step) + 1:02}_{step}"
+TITLES = {step: f"{number:02}_{step}" for number, step in enumerate(STEPS, 1)}
 
 
 def notebook_path(step: str) -> Path:
-    return NOTEBOOKS / f"{notebook_name(step)}.ipynb"
+    return NOTEBOOKS / f"{TITLES[step]}.ipynb"
 
 
 def declared(step: str) -> Json:
     """The names in a step's parameters cell, with their defaults."""
     cells = json.loads(notebook_path(step).read_bytes())["cells"]
     (cell,) = [cell for cell in cells if "parameters" in cell["metadata"].get("tags", [])]
-    lines = [
-        line for line in ast.parse("".join(cell["source"])).body if isinstance(line, ast.Assign)
-    ]
+    lines = [n for n in ast.parse("".join(cell["source"])).body if isinstance(n, ast.Assign)]
     return {ast.unparse(line.targets[0]): ast.literal_eval(line.value) for line in lines}
 
 
-@dataclass(frozen=True)
 class Notes:
-    workspace: Workspace
-    run_id: str = ""
-
-    @property
-    def folder(self) -> Path:
-        return self.workspace.root / (f"runs/{safe_name(self.run_id)}" if self.run_id else "steps")
+    def __init__(self, workspace: Workspace, run_id: str = "") -> None:
+        self.workspace = workspace
+        self.folder = workspace.root / (f"runs/{safe_name(run_id)}" if run_id else "steps")
 
     def get(self, step: str) -> Json | None:
         path = self.folder / f"{step}.json"
@@ -71,8 +60,8 @@ class Notes:
                 break
             missing.insert(0, earlier)
         raise CookbookError(
-            f"Run {', then '.join(map(notebook_name, missing))} first, with the same workspace "
-            f"(`nbhelpers run --only {','.join(missing)}`)."
+            f"Run {', then '.join(TITLES[step] for step in missing)} first, with the same "
+            f"workspace (`nbhelpers run --only {','.join(missing)}`)."
         )
 
     def facts(self, step: str) -> Json:
@@ -85,23 +74,18 @@ class Notes:
             for later in STEPS[STEPS.index(step) + 1 :]:
                 self.drop(later)
         write_json(self.folder / f"{step}.json", note)
-        if (failure := self.failure()) and failure["step"] == step:
+        # A headless run's failure stands until the step at which it stopped has been finished.
+        if (failure := self.get("failure")) and failure["step"] == step:
             self.drop("failure")
 
     def drop(self, step: str) -> None:
         (self.folder / f"{step}.json").unlink(missing_ok=True)
 
-    def failure(self) -> Json | None:
-        """The `step` and `error` at which the last headless run stopped, until that step ends."""
-        return self.get("failure")
-
-    def set_failure(self, step: str, error: str) -> None:
-        write_json(self.folder / "failure.json", {"step": step, "error": error})
-
     def model(self) -> "Model":
-        from nbhelpers.model import Model
+        from nbhelpers.model import Model, Tokenizer
 
-        return Model.open(self.workspace, self.facts("setup")["model"])
+        artifact = self.workspace.open(self.facts("setup")["model"])
+        return Model(artifact, Tokenizer(self.workspace.open(artifact.facts["tokenizer"])))
 
     def programs(self) -> "list[Program]":
         from nbhelpers.export import Program
@@ -109,9 +93,7 @@ class Notes:
         return [Program.open(self.workspace, folder) for folder in self.facts("export")["programs"]]
 
     def target_of(self, step: str) -> str:
-        from nbhelpers.target import HOST
-
-        return (self.get(step) or {}).get("parameters", {}).get("target") or HOST
+        return (self.get(step) or {}).get("parameters", {}).get("target") or "host"
 
     def runners(self) -> Json:
         """For each platform that 03_build has prepared, the folders of its runners."""
@@ -125,9 +107,9 @@ class Notes:
         from nbhelpers.run.runner import runner_for
         from nbhelpers.target import connect
 
-        build, programs = self.facts("build"), self.programs()
+        built, programs = self.facts("build")["runners"], self.programs()
         device = connect(target_name or self.target_of("build"))
-        runner = runner_for(self.workspace, build, device, tracing=tracing)
+        runner = runner_for(self.workspace, built, device, tracing)
         first = runner.choose(programs, backend)
         others = [p for p in programs if p is not first and p.backend in runner.backends]
         return [Deployment(self.workspace, device, runner, p, **limits) for p in [first, *others]]

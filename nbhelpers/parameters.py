@@ -5,227 +5,168 @@ digits into a number. So values travel as text, and are converted here by the pa
 """
 
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Annotated, Any
 
 import yaml
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter, ValidationError
+from pydantic import Field, TypeAdapter, ValidationError
 
-from nbhelpers._core.errors import CookbookError, unknown_name
-from nbhelpers._core.textfile import read_text
-from nbhelpers.backends import BACKENDS
+from nbhelpers._core import CookbookError, Json, read_text, require_known
+from nbhelpers.backends import BACKENDS, QUANTIZATIONS
 
 MAX_TOKENS = 16384
 MAX_FILE_BYTES = 10**6
 MAX_FILE_VALUES = 5000
 PROSE = ("prompt", "follow_up", "participant")
 VARIANTS = ("4w", "fp16")  # what may follow a recipe's name
+Kind = Callable[[str, Any], Any]  # from a parameter's name and value to what the notebook gets
 
 
-class Kind(NamedTuple):
-    annotation: Any  # for pydantic
-    complaint: str  # follows the parameter's name
+def _typed(annotation: Any, complaint: str, **limits: Any) -> Kind:
+    def convert(name: str, value: Any) -> Any:
+        given = value if annotation is str else str(value).strip()
+        try:
+            return TypeAdapter(Annotated[annotation, Field(**limits)]).validate_python(given)
+        except ValidationError:  # not chained: pydantic's own message repeats the value
+            wording = complaint.format(name=name, value=str(value)[:80])
+            raise CookbookError(f"{name} {wording}") from None
 
-
-def _text(pattern: str, complaint: str) -> Kind:
-    return Kind(Annotated[str, Field(pattern=pattern)], complaint)
-
-
-def _exists(path: str) -> str:
-    if not Path(path).expanduser().exists():
-        raise ValueError
-    return path
+    return convert
 
 
 # A number is not turned into text, because 0123456 has already lost its zero.
 _AS_TEXT = "(put it in quotes; in papermill, use `-r {name} VALUE`, not -p), not {value!r}."
-_WORD = BeforeValidator(lambda value: str(value).strip().lower())
-text = Kind(str, f"must be text {_AS_TEXT}")
-filled_text = _text(r"\S", f"must be text that is not empty {_AS_TEXT}")
-existing_path = Kind(
-    Annotated[str, AfterValidator(_exists)], "is {value!r}, which does not exist. Check the path."
-)
-flag = Kind(Annotated[bool, _WORD], "must be true or false, not {value!r}.")
+text = _typed(str, f"must be text {_AS_TEXT}")
+filled_text = _typed(str, f"must be text that is not empty {_AS_TEXT}", pattern=r"\S")
+flag = _typed(bool, "must be true or false, not {value!r}.")
 # These two do not repeat the value, which may hold a secret.
-url = _text(
-    r"^(https?://[^\s@?#]+)?$",
+url = _typed(
+    str,
     "must look like http://HOST:PORT/v1, with no password or query: notebooks keep their "
     "parameters. Put a key in the variable that api_key_variable names.",
+    pattern=r"^(https?://[^\s@?#]+)?$",
 )
-variable_name = _text(
-    r"^[A-Z_][A-Z0-9_]*$", "is the upper-case name of an environment variable, not the key."
+variable_name = _typed(
+    str, "is an environment variable's upper-case name, not the key.", pattern="^[A-Z_][A-Z0-9_]*$"
 )
 
 
 def number(kind: type, low: float, high: float) -> Kind:
     noun = "a whole number" if kind is int else "a number"
-    return Kind(
-        Annotated[kind, Field(ge=low, le=high), _WORD],
-        f"must be {noun} from {low:g} to {high:g}, not {{value!r}}.",
-    )
+    return _typed(kind, f"must be {noun} from {low} to {high}, not {{value!r}}.", ge=low, le=high)
 
 
-def _among(choices: Iterable[str], what: str, word: str) -> str:
-    if word not in choices:
-        raise unknown_name(what, word, filter(None, choices))
-    return word
+def existing_path(name: str, value: Any) -> str:
+    if not Path(text(name, value)).expanduser().exists():
+        raise CookbookError(f"{name} is {value[:80]!r}, which does not exist. Check the path.")
+    return value
 
 
-def _word(check: Callable[..., str]) -> Kind:
-    return Kind(Annotated[str, AfterValidator(check), _WORD], "must be a name, not {value!r}.")
+def one_of(*choices: str, may_be_empty: bool = False) -> Kind:
+    def convert(name: str, value: Any) -> str:
+        word = str(value).strip().lower()
+        return require_known(name, word, choices) if word or not may_be_empty else word
+
+    return convert
 
 
-def one_of(*choices: str) -> Kind:
-    return _word(lambda word, info: _among(choices, info.context, word))
+def recipe(_name: str, value: Any) -> str:
+    from nbhelpers.export import RECIPES  # only now: it brings the exporter with it
+
+    return one_of(*RECIPES)("recipe", value)
 
 
-def _recipe(word: str) -> str:
-    from nbhelpers.export.recipes import RECIPES  # only now: it brings the exporter with it
-
-    return _among(RECIPES, "recipe", word)
-
-
-def _variant(words: str) -> str:
-    recipe, _, rest = words.partition(" ")
-    given = [_among(VARIANTS, "variant of a recipe", word) for word in rest.split()]
-    return " ".join([_recipe(recipe), *(word for word in VARIANTS if word in given)])
+def variant(name: str, value: Any) -> str:
+    first, _, rest = str(value).strip().lower().partition(" ")
+    given = [require_known("variant of a recipe", word, VARIANTS) for word in rest.split()]
+    return " ".join([recipe(name, first), *(word for word in VARIANTS if word in given)])
 
 
 def several(kind: Kind, *, may_be_empty: bool = False) -> Kind:
     """A list, or its items with commas between them: `4,32` is two numbers."""
 
-    def split(value: Any) -> list[Any]:
+    def convert(name: str, value: Any) -> list[Any]:
         if not isinstance(value, list | tuple):
             value = [item.strip(" '\"") for item in str(value).strip("[] ").split(",")]
-        return [item for item in value if item != ""]
-
-    def distinct(items: list[Any], info: Any) -> list[Any]:
+        items = [kind(name, item) for item in value if item != ""]
         if not items and not may_be_empty:
-            raise CookbookError(f"{info.context} is empty. Give at least one value.")
+            raise CookbookError(f"{name} is empty. Give at least one value.")
         return list(dict.fromkeys(items))
 
-    checks = BeforeValidator(split), AfterValidator(distinct)
-    return Kind(Annotated[list[kind.annotation], *checks], kind.complaint)  # type: ignore[name-defined]
+    return convert
 
-
-_tokens = number(int, 1, MAX_TOKENS)
-_quantizations = dict.fromkeys(name for each in BACKENDS.values() for name in each.quantizations)
 
 KINDS: dict[str, Kind] = {
-    "workspace": filled_text,
-    "run_id": text,
-    "target": text,
-    "model": filled_text,
-    "thinking": flag,
-    # 02_export
-    "recipe": _word(_recipe),
+    **dict.fromkeys(("run_id", "target", "measurement_id", "participant", "served_model"), text),
+    **dict.fromkeys(("workspace", "model", "bundle", "vllm_python"), filled_text),
+    **dict.fromkeys(("prompt", "follow_up"), filled_text),
+    **dict.fromkeys(("thinking", "fp16", "host_vulkan", "measure"), flag),
+    **dict.fromkeys(("pte", "tokenizer", "runner", "checkout", "ndk", "qpc_path"), existing_path),
+    **dict.fromkeys(("calibration_text", "text_file", "baseline"), existing_path),
+    **dict.fromkeys(("etdump", "other_etdump"), existing_path),
+    "recipe": recipe,
+    "recipes": several(variant, may_be_empty=True),
+    "backend": one_of(*BACKENDS, may_be_empty=True),
     "backends": several(one_of(*BACKENDS)),
-    "quantization": one_of(*_quantizations),
-    "fp16": flag,
+    "quantization": one_of(*QUANTIZATIONS),
     "group_size": number(int, 0, 4096),
     "context_length": number(int, 0, MAX_TOKENS),
     "prefill_chunk": number(int, 0, MAX_TOKENS),
-    "calibration_text": existing_path,
-    "pte": existing_path,
-    "tokenizer": existing_path,
-    # 03_build
-    "runner": existing_path,
-    "checkout": existing_path,
-    "ndk": existing_path,
-    "host_vulkan": flag,
     "jobs": number(int, 0, 1024),
-    # 04_deploy and 05_profile
-    "backend": one_of("", *BACKENDS),
-    "prompt": filled_text,
-    "max_new_tokens": _tokens,
+    "max_new_tokens": number(int, 1, MAX_TOKENS),
     "temperature": number(float, 0, 1),
     "cpu_threads": number(int, 0, 256),
     "timeout_seconds": number(float, 1, 86400),
-    "etdump": existing_path,
-    "other_etdump": existing_path,
     "profile_tokens": number(int, 2, 256),
-    # 06_quality
-    "recipes": several(_word(_variant), may_be_empty=True),
-    "text_file": existing_path,
     "passages": number(int, 2, 64),
     "passage_tokens": number(int, 16, 4096),
     "max_answers": number(int, 1, 1000),
-    # 07_compare
     "prompt_lengths": several(number(int, 2, MAX_TOKENS)),
     "generation_length": number(int, 2, MAX_TOKENS),
     "repeats": number(int, 1, 1000),
     "settle_seconds": number(float, 0, 3600),
     "cool_celsius": number(float, 0, 100),
-    "measurement_id": text,
-    "measure": flag,
-    "participant": text,
-    "baseline": existing_path,
     "tolerance": number(float, 0, 1),
-    # 08_serve
     "endpoint": one_of("pte", "cloud-ai-100", "url"),
     "base_url": url,
-    "served_model": text,
     "api_key_variable": variable_name,
     "concurrency": several(number(int, 1, 256)),
     "archive": one_of("qpc", "onnx"),
-    "qpc_path": existing_path,
     "device_ids": several(number(int, 0, 255), may_be_empty=True),
-    "vllm_python": filled_text,
     "port": number(int, 0, 65535),
-    # 09_ship
-    "bundle": filled_text,
-    "follow_up": filled_text,
 }
 
 
-def convert(values: Mapping[str, Any], valid: Iterable[str]) -> dict[str, Any]:
+def convert(values: Mapping[str, Any], valid: Collection[str]) -> Json:
     """`values`, each as its parameter's kind. A name that a user added to a notebook is left."""
-    names = set(valid)
-    for name in values:
-        if name not in names:
-            raise unknown_name("parameter", name, names)
-    return {name: _convert(name, v) if name in KINDS else v for name, v in values.items()}
+    converted = {require_known("parameter", name, valid): value for name, value in values.items()}
+    for name, value in ((name, value) for name, value in values.items() if name in KINDS):
+        converted[name] = KINDS[name](name, str(value) if isinstance(value, Path) else value)
+    return converted
 
 
-def _convert(name: str, value: Any) -> Any:
-    annotation, complaint = KINDS[name]
-    value = str(value) if isinstance(value, Path) else value
-    try:
-        return TypeAdapter(annotation).validate_python(value, context=name)
-    except ValidationError:
-        # Not chained: pydantic's own message repeats the value.
-        raise CookbookError(
-            f"{name} {complaint.format(name=name, value=str(value)[:80])}"
-        ) from None
-
-
-class _TextLoader(yaml.BaseLoader):
+def _entries(source: str) -> Json:
     """Every scalar stays text, and whatever YAML would drop without a word is refused."""
-
-    values = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        event = self.peek_event()
-        if event.anchor or getattr(event, "tag", None):
+    events: Iterator[Any] = yaml.parse(source)
+    for count, event in enumerate(events):
+        if getattr(event, "anchor", None) or getattr(event, "tag", None):
             raise yaml.YAMLError(
                 f"line {event.start_mark.line + 1} has one of YAML's aliases or tags "
                 "(*, & or !), which are not supported. Put such text in quotes."
             )
-        self.values += 1
-        if self.values > MAX_FILE_VALUES:
+        if count > MAX_FILE_VALUES:
             raise yaml.YAMLError(f"it has over {MAX_FILE_VALUES:,} names and values.")
-        return super().compose_node(parent, index)
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        names = [str(key.value).lower() for key, _ in node.value]
-        if repeated := [name for name, count in Counter(names).items() if count > 1]:
-            raise yaml.YAMLError(f"{repeated[0]} is given twice")
-        for name, (_, value) in zip(names, node.value, strict=True):
-            for item in value.value if isinstance(value, yaml.SequenceNode) else [value]:
-                _refuse_cut_text(name, item)
-        return dict(zip(names, super().construct_mapping(node, deep).values(), strict=True))
+    root, content = yaml.compose(source, yaml.BaseLoader), {}
+    if root and root.value and not isinstance(root, yaml.MappingNode):
+        raise yaml.YAMLError("it should hold lines of the form `name: value`.")
+    for key, node in root.value if root else ():
+        if (name := str(key.value).lower()) in content:
+            raise yaml.YAMLError(f"{name} is given twice")
+        for item in node.value if node.id == "sequence" else [node]:
+            _refuse_cut_text(name, item)
+        content[name] = yaml.BaseLoader("").construct_document(node)
+    return content
 
 
 def _refuse_cut_text(name: str, node: Any) -> None:
@@ -240,12 +181,9 @@ def _refuse_cut_text(name: str, node: Any) -> None:
             )
 
 
-def read_yaml(path: str | Path) -> dict[str, Any]:
+def read_yaml(path: str | Path) -> Json:
     try:
-        content = yaml.load(read_text(path, limit_bytes=MAX_FILE_BYTES), _TextLoader) or {}
+        return _entries(read_text(path, limit_bytes=MAX_FILE_BYTES))
     except (yaml.YAMLError, RecursionError) as error:
         problem = " ".join(str(error).replace('in "<unicode string>", ', "at ").split())
         raise CookbookError(f"{path} is not valid YAML: {problem}") from error
-    if not isinstance(content, dict):
-        raise CookbookError(f"{path} should hold lines of the form `name: value`.")
-    return content

@@ -8,14 +8,13 @@ import logging
 import os
 import re
 import textwrap
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nbhelpers import parameters
-from nbhelpers._core.errors import CookbookError, unknown_name
+from nbhelpers._core import CookbookError, require_known
 from nbhelpers.notes import FOUNDATIONS, STEPS, Notes, declared
-from nbhelpers.workspace import Json, Workspace
+from nbhelpers.workspace import Json, Workspace, now
 
 if TYPE_CHECKING:
     from nbhelpers.run.generate import Deployment
@@ -70,7 +69,7 @@ class Step:
             source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
             markup = f'<img alt="{html.escape(title)}" src="{source}">'
         else:
-            markup = f"<p><b>{html.escape(title)}</b></p>{_as_html(exhibit)}"
+            markup = f"<p><b>{html.escape(title)}</b></p>{as_html(exhibit)}"
             # Without these classes, Jupyter would typeset text between dollar signs.
             display(HTML(f'<div class="tex2jax_ignore mathjax_ignore">{markup}</div>'))
         if report:
@@ -80,8 +79,7 @@ class Step:
         """Leave this notebook's note."""
         used = {n: v for n, v in self.parameters.items() if n not in ("workspace", "run_id")}
         exhibits = list(self._exhibits.values())
-        now = datetime.now(UTC).isoformat(timespec="seconds")
-        note = {"time": now, "parameters": used, "facts": facts, "exhibits": exhibits}
+        note = {"time": now(), "parameters": used, "facts": facts, "exhibits": exhibits}
         with self.workspace.lock("notes"):
             self.notes.put(self.name, note)
 
@@ -95,9 +93,8 @@ class Step:
 def _refuse_lookalikes(names: list[str], valid: list[str]) -> None:
     """papermill would only warn of a misspelt parameter, or of another notebook's."""
     for name in names:
-        if name not in valid and difflib.get_close_matches(name.lower(), parameters.KINDS, 1, 0.75):
-            problem = unknown_name("parameter", name, valid)
-            raise CookbookError(f"{problem} In JupyterLab, rename it and restart the kernel.")
+        if difflib.get_close_matches(name.lower(), parameters.KINDS, 1, 0.75):
+            require_known("parameter", name, valid, " In JupyterLab, rename it and restart.")
 
 
 def _leave_the_notebooks_folder() -> None:
@@ -111,14 +108,9 @@ def _set_up_display() -> None:
     import matplotlib as mpl
 
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
-    mpl.rcParams.update(
-        {
-            "axes.spines.top": False,
-            "axes.spines.right": False,
-            "figure.figsize": (8, 3.6),
-            "text.parse_math": False,  # a name may hold dollar signs
-        }
-    )
+    mpl.rc("axes.spines", top=False, right=False)
+    mpl.rc("figure", figsize=(8, 3.6))
+    mpl.rc("text", parse_math=False)  # a name may hold dollar signs
 
 
 def _as_png(figure: Any, title: str) -> bytes:
@@ -132,11 +124,10 @@ def _as_png(figure: Any, title: str) -> bytes:
     return image.getvalue()
 
 
-def _as_html(exhibit: Any) -> str:
+def as_html(exhibit: Any) -> str:
     if isinstance(exhibit, str):
-        return (
-            f'<pre style="white-space: pre-wrap; word-break: normal">{html.escape(exhibit)}</pre>'
-        )
+        style = "white-space: pre-wrap; word-break: normal; line-height: 1.4"
+        return f'<pre style="{style}">{html.escape(exhibit)}</pre>'
     table = exhibit.to_frame() if exhibit.ndim == 1 else exhibit
     numbered = table.index.dtype == "int64" and table.index.name is None
     cells = table.astype(object).map(_cell_text).rename_axis(index=None, columns=None)

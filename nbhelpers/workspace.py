@@ -8,36 +8,29 @@ import shutil
 import uuid
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from nbhelpers._core import worker
-from nbhelpers._core.console import shorten, size_text
-from nbhelpers._core.errors import CookbookError
-from nbhelpers._core.locks import locked
+from nbhelpers._core import CookbookError, Json, host_cores, locked, shorten, size_text, worker
 
 FORMAT = 1
 RECORD = "record.json"
-Json = dict[str, Any]
+TOOLS = ("nbhelpers", "executorch", "torch", "torchao")
+Build = Callable[[Path], Json | None]
 
 
 def file_sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def remembered_sha256(path: Path) -> str:
-    """`file_sha256`, read again only when the file has changed."""
-    return _sha256_as_of(path, path.stat().st_ctime_ns)
+    """Read again only when the file has changed."""
+    return _sha256_as_of(path.resolve(), path.stat().st_ctime_ns)
 
 
 @cache
 def _sha256_as_of(path: Path, _changed_at: int) -> str:
-    return file_sha256(path)
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def digest(value: object) -> str:
@@ -52,6 +45,10 @@ def tool_versions(*packages: str) -> dict[str, str]:
 
 def safe_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9._-]+", "-", text).strip("-.")[:60] or "unnamed"
+
+
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
 
 
 def unique_name() -> str:
@@ -92,22 +89,15 @@ def require_disk(folder: Path, needed_bytes: float, purpose: str) -> None:
         )
 
 
-@dataclass(frozen=True)
 class Artifact:
     """A finished folder. Its record holds `inputs`, `facts`, and each file's size and hash."""
 
-    folder: Path
-    record: Json
-    reused: bool = True
-
-    @property
-    def facts(self) -> Json:
-        return self.record["facts"]
-
-    @property
-    def content_id(self) -> str:
-        """What an artifact made from this one lists among its inputs."""
-        return digest(self.record["files"])
+    def __init__(self, folder: Path, record: Json | None = None, reused: bool = True) -> None:
+        self.folder, self.reused = folder, reused
+        self.place = f"{folder.parent.name}/{folder.name}"  # how notes and other records name it
+        self.record = record or read_json(folder / RECORD)
+        self.facts: Json = self.record["facts"]
+        self.content_id = digest(self.record["files"])  # for the inputs of what is made from it
 
     def sha256(self, name: str) -> str:
         return self.record["files"][name]["sha256"]
@@ -120,7 +110,7 @@ class Artifact:
             for name, recorded in self.record["files"].items()
             if not (path := self.folder / name).is_file()
             or (status := path.stat()).st_size != recorded["bytes"]
-            or (status.st_mtime_ns > recorded_at and remembered_sha256(path) != recorded["sha256"])
+            or (status.st_mtime_ns > recorded_at and file_sha256(path) != recorded["sha256"])
         ]
 
     def verify(self) -> None:
@@ -138,10 +128,8 @@ class Workspace:
         try:
             self.root.mkdir(parents=True, exist_ok=True)
         except OSError as error:
-            raise CookbookError(
-                f"Cannot use {root} as the workspace: {error.strerror}. Choose a folder that "
-                "you can write to."
-            ) from error
+            problem = f"Cannot use {root} as the workspace: {error.strerror}."
+            raise CookbookError(f"{problem} Choose a folder that you can write to.") from error
 
     def relative(self, path: Path) -> str:
         return path.relative_to(self.root).as_posix()
@@ -153,8 +141,7 @@ class Workspace:
         (self.root / "logs").mkdir(exist_ok=True)
         return self.root / "logs" / f"{unique_name()}-{safe_name(label)}.log"
 
-    def in_worker(self, label: str, job: worker.Job, **options: Any) -> Json:
-        """`worker.call`, with its log in this workspace."""
+    def in_worker(self, label: str, job: Callable[[], Json | None], **options: Any) -> Json:
         return worker.call(label, job, self.new_log(label), **options)
 
     def open(self, relative_folder: str) -> Artifact:
@@ -167,18 +154,17 @@ class Workspace:
         )
 
     def artifacts(self, kind: str) -> list[Artifact]:
-        found = (self._whole(folder) for folder in sorted((self.root / kind).glob("[!.]*")))
-        return [artifact for artifact in found if artifact]
+        """The whole ones, oldest first."""
+        folders = sorted((self.root / kind).glob("[!.]*"), key=os.path.getmtime)
+        return [artifact for folder in folders if (artifact := self._whole(folder))]
 
-    def make(
-        self, kind: str, label: str, inputs: Json, build: Callable[[Path], Json | None]
-    ) -> Artifact:
+    def make(self, kind: str, name: str, inputs: Json, build: Build) -> Artifact:
         """The artifact made from `inputs`, built now unless it is already whole.
 
         `inputs` holds content hashes, options and tool versions, never paths. `build` fills
         an empty folder and may return facts to keep in the record.
         """
-        folder = self.root / kind / f"{safe_name(label)}-{digest(inputs)[:12]}"
+        folder = self.root / kind / f"{safe_name(name)}-{digest(inputs)[:12]}"
         with self.lock(f"{kind}-{folder.name}"):
             if (artifact := self._whole(folder)) and not artifact.damaged_files():
                 return artifact
@@ -187,27 +173,35 @@ class Workspace:
             partial.mkdir(parents=True)
             try:
                 facts = build(partial) or {}
-                files = _describe_files(partial)
+                paths = sorted(path for path in partial.rglob("*") if path.is_file())
+                for path in paths:
+                    with path.open("rb") as file:
+                        os.fsync(file)  # or a power cut could leave the rename without the data
+                files = {path.relative_to(partial).as_posix(): describe(path) for path in paths}
                 write_json(partial / RECORD, {"inputs": inputs, "facts": facts, "files": files})
                 shutil.rmtree(folder, ignore_errors=True)
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
-            return Artifact(folder, read_json(folder / RECORD), reused=False)
+            return Artifact(folder, reused=False)
+
+    def compute(
+        self, kind: str, name: str, inputs: Json, label: str, job: Build, **options: Any
+    ) -> Artifact:
+        """`make` for heavy work: in a worker, and never while this computer is being timed."""
+
+        def build(folder: Path) -> Json:
+            with host_cores(shared=True):
+                return self.in_worker(label, lambda: job(folder), **options)
+
+        return self.make(kind, name, {"tools": tool_versions(*TOOLS), **inputs}, build)
 
     @staticmethod
     def _whole(folder: Path) -> Artifact | None:
-        if not (folder / RECORD).is_file():
-            return None
-        artifact = Artifact(folder, read_json(folder / RECORD))
-        return None if artifact.damaged_files(by_content=False) else artifact
+        artifact = Artifact(folder) if (folder / RECORD).is_file() else None
+        return artifact if artifact and not artifact.damaged_files(by_content=False) else None
 
 
-def _describe_files(folder: Path) -> Json:
-    files = {}
-    for path in sorted(path for path in folder.rglob("*") if path.is_file()):
-        with path.open("rb") as file:
-            os.fsync(file.fileno())  # or a power cut could leave the rename without the data
-        name = path.relative_to(folder).as_posix()
-        files[name] = {"bytes": path.stat().st_size, "sha256": file_sha256(path)}
-    return files
+def describe(path: Path) -> Json:
+    """A file's entry in a record or a manifest."""
+    return {"bytes": path.stat().st_size, "sha256": file_sha256(path)}

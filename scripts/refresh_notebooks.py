@@ -4,7 +4,6 @@ Run it from the top of the checkout, on an idle machine.
 """
 
 import base64
-import shutil
 import sys
 from pathlib import Path
 
@@ -13,7 +12,7 @@ import papermill
 
 from nbhelpers.cli import pipeline, sweep
 from nbhelpers.cli.this_python import ThisPython
-from nbhelpers.notes import MAIN_JOB, STEPS
+from nbhelpers.notes import STEPS
 
 WORKSPACE = "workspace"
 
@@ -28,13 +27,11 @@ def keep_outputs(executed: Path) -> None:
 
 
 def main() -> None:
-    for converted in Path(WORKSPACE).glob("models/SmolLM2-135M-Instruct-*"):
-        shutil.rmtree(converted)  # or 01 has nothing to show. It makes this again
     main_job = pipeline.run(WORKSPACE, {}, lessons=True)
     if sweep.sweep("benchmarks/grid.yaml", WORKSPACE):
         sys.exit("The sweep failed.")
     the_rest = pipeline.run(
-        WORKSPACE, {}, [step for step in STEPS if step not in MAIN_JOB], lessons=True
+        WORKSPACE, {}, [step for step in STEPS if step not in pipeline.MAIN_JOB], lessons=True
     )
     papermill.execute_notebook(
         pipeline.NOTEBOOKS / "solutions.ipynb",

@@ -12,6 +12,8 @@ import nbformat
 import psutil
 import pytest
 
+from nbhelpers.notes import notebook_path
+
 ROOT = Path(__file__).parents[1]
 CAPTURES = ROOT / "tests" / "captures"
 TEST_PROGRAMS = Path(sys.prefix) / "test-programs"  # where .ci/test-programs puts them
@@ -71,6 +73,13 @@ def descendant(pid, word):
 
 def last_executed(workspace, name):
     return max(Path(workspace).glob(f"runs/*/{name}.ipynb"), key=lambda path: path.stat().st_mtime)
+
+
+def run_cell(step, start, /, **variables):
+    """Run the cell of a notebook that holds `start`, and return the variables that it leaves."""
+    cells = nbformat.read(notebook_path(step), 4).cells
+    exec(next(c.source for c in cells if c.cell_type == "code" and start in c.source), variables)
+    return variables
 
 
 def outputs_of(notebook):

@@ -131,11 +131,11 @@ def test_the_release_is_cloned_with_its_submodules_and_needs_no_tools_until_an_o
     shutil.rmtree(space.root / "source")
     assert build.build_runners(space, ANDROID)["tracing"].folder == built["tracing"].folder
     phone = SimpleNamespace(name="phone", platform=ANDROID)
-    checklist.require(build.check_needs(space, phone))
+    checklist.require(build.check_needs(space, phone, {}))
 
     monkeypatch.setattr(options, "CORE", [*options.CORE, ("EXECUTORCH_NEW", "ON", "")])
     with pytest.raises(CookbookError, match="Android NDK: missing"):
-        checklist.require(build.check_needs(space, phone))
+        checklist.require(build.check_needs(space, phone, {}))
     monkeypatch.setenv("ANDROID_NDK", str(tmp_path / "ndk"))
     rebuilt = build.build_runners(space, ANDROID)
     assert not any(each.reused for each in rebuilt.values())
@@ -166,9 +166,9 @@ def test_what_a_build_lacks_is_known_before_its_source_and_only_stops_a_build(
     space, monkeypatch, module, name, value, message
 ):
     monkeypatch.setattr(module, name, value)
-    checklist.require(build.check_needs(space, Host()))
+    checklist.require(build.check_needs(space, Host(), {}))
     with pytest.raises(CookbookError, match=message):
-        checklist.require(build.check_needs(space, Host(), host_vulkan=True))
+        checklist.require(build.check_needs(space, Host(), {"host_vulkan": True}))
 
 
 def test_a_run_that_cannot_compile_its_runner_stops_in_its_first_notebook(tiny_model, tmp_path):
@@ -189,7 +189,7 @@ def test_a_real_runner_answers_on_vulkan_and_one_driver_is_named(real_runners, n
     run = plain.generate(prompt, max_new_tokens=100, ignore_eos=True, watch_libraries=True)
     assert program.backend == "vulkan" and run.text.startswith(tiny.ANSWER)
     assert run.vulkan_libraries["drivers"] in gpu.LINUX_DRIVERS
-    assert profile.count_shaders(tracing, prompt) > 0
+    assert b'"kernel_name"' in profile.capture(tracing, prompt, 2).path.read_bytes()
 
 
 def test_real_runners_show_their_back_ends_and_only_one_its_tracing(space, real_runners):
@@ -198,7 +198,7 @@ def test_real_runners_show_their_back_ends_and_only_one_its_tracing(space, real_
     assert set(plain.features) == {"vulkan", "xnnpack", "logging", "prompt_file"}
     assert set(tracing.features) == {*plain.features, "tracing"}
     assert plain.platform == Host.platform
-    checklist.require(build.check_needs(space, Host(), real_runners))
+    checklist.require(build.check_needs(space, Host(), {"runner": real_runners}))
 
 
 @pytest.mark.parametrize(

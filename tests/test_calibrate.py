@@ -8,12 +8,12 @@ from support import ROOT
 from nbhelpers import export, quality
 from nbhelpers._core.errors import CookbookError
 from nbhelpers.model import Shape
-from nbhelpers.model.transformer import Transformer
+from nbhelpers.model.chats import CALIBRATION_TEXT
+from nbhelpers.model.transformer import Transformer, divergence
 from nbhelpers.notes import Notes
-from nbhelpers.quantize import fidelity, gptq, rotate
+from nbhelpers.quantize import checkpoint, gptq, rotate
 from nbhelpers.quantize import text as sample
 from nbhelpers.quantize.calibration import calibrate
-from nbhelpers.quantize.fidelity import divergence
 from nbhelpers.quantize.integers import FREQUENT, TO_EMBEDDING, Rounded
 from nbhelpers.quantize.nearest import round_each, round_to_nearest
 from nbhelpers.quantize.sensitivity import sensitivities
@@ -112,12 +112,12 @@ def test_rotation_changes_nothing_that_a_block_computes():
 
 def test_the_second_link_holds_for_rounding_and_breaks_for_a_damaged_layer(model, weights):
     exact, stored = Transformer(model.shape, weights), round_each(weights, 4, 64, 32)
-    probe = model.tokenizer.encode(fidelity.PROBE)
-    assert fidelity.require_close(exact, Rounded(model.shape, stored), probe) > 0
+    probe = model.tokenizer.encode(checkpoint.PROBE)
+    assert checkpoint.require_close(exact, Rounded(model.shape, stored), probe) > 0
     for damage in (lambda scales: -scales, lambda scales: scales * torch.nan):
         broken = Rounded(model.shape, stored | {"output.scales": damage(stored["output.scales"])})
         with pytest.raises(CookbookError, match="from the float model to its integers broke"):
-            fidelity.require_close(exact, broken, probe)
+            checkpoint.require_close(exact, broken, probe)
 
 
 def test_one_table_is_kept_only_where_the_output_layer_holds_the_embedding(model, weights):
@@ -162,9 +162,15 @@ def test_the_users_text_is_used_however_it_was_saved_and_never_to_measure(notes,
         export.quantize(space, model, options, str(tmp_path / "windows.txt")).folder == own.folder
     )
     program = notes.programs()[1]
-    program.artifact.facts["weights"] = space.relative(own.folder)
+    program.weights = own.place
     with pytest.raises(CookbookError, match="calibrated on that text"):
         quality.score(space, model, program, quality.read_passages(model))
+
+
+def test_the_shipped_calibration_text_is_never_measured_on_either(notes):
+    passages = quality.read_passages(notes.model(), CALIBRATION_TEXT)
+    with pytest.raises(CookbookError, match="calibrated on that text"):
+        quality.score(notes.workspace, notes.model(), notes.programs()[1], passages)
 
 
 def test_too_little_text_is_refused(model):
@@ -179,7 +185,8 @@ def test_the_score_of_a_file_is_that_of_its_weights_in_pytorch(complete):
     model, program = notes.model(), export.with_recipe(notes.workspace, notes.programs()[1], "lean")
     passages = quality.read_passages(model)
     scores = quality.score(notes.workspace, model, program, passages)
-    weights, tokens = torch.load(model.weights_path), torch.tensor(passages.tokens)
+    weights = torch.load(model.weights_path)
+    tokens = torch.tensor([prompt + scored for prompt, scored in passages.cases])
     rounded = {
         n: round_to_nearest(w, 32 if "tok_" in n else 64).dequantize() if w.dim() == 2 else w
         for n, w in weights.items()

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+from types import SimpleNamespace
 
 import nbformat
 import pytest
@@ -17,7 +18,7 @@ from nbhelpers._core.errors import CookbookError
 from nbhelpers.model import prepare, source
 from nbhelpers.notes import notebook_path
 from nbhelpers.run import check, runlog
-from nbhelpers.workspace import Workspace
+from nbhelpers.workspace import Workspace, digest
 
 FAILURES = {
     "chunk_off_by_one": "chunk_off_by_one",
@@ -101,10 +102,9 @@ def test_merging_the_streams_changes_no_verdict(case, random, newline):
 
 @given(st.text(), st.sampled_from(CASES), st.integers(0, 3000))
 def test_any_text_gives_a_reading_that_json_can_hold(noise, case, length):
-    reading = runlog.read(noise + "\n".join(streams(case))[:length]).as_json()
-    assert list(json.loads(json.dumps(reading, allow_nan=False))["metrics"]) == list(
-        runlog.DEFINITIONS
-    )
+    reading = runlog.read(noise + "\n".join(streams(case))[:length])._asdict()
+    metrics = json.loads(json.dumps(reading, allow_nan=False))["metrics"]
+    assert list(metrics) == list(runlog.METRICS)
 
 
 def test_the_published_table_comes_out_of_a_log_in_the_runners_format():
@@ -138,7 +138,13 @@ def test_the_answer_check_tells_the_right_captures_from_the_wrong(made_once):
     space = Workspace(made_once("real-model", os.makedirs))
     model = prepare(space, str(checkpoint.folder))
     options = export.plan(model.shape, "tutorial")
-    control = check.Control(model, export.quantize(space, model, options), options, "vulkan")
+    program = SimpleNamespace(  # all that the check reads of one: the captures' files are gone
+        artifact=SimpleNamespace(facts={"source": digest(model.content)}),
+        tokenizer=model.tokenizer,
+        weights=export.quantize(space, model, options).place,
+        options=options,
+        backend="vulkan",
+    )
     answers = []
     for case, (prompt_end, _) in ANSWERS.items():
         prompt, end, text = (
@@ -146,7 +152,8 @@ def test_the_answer_check_tells_the_right_captures_from_the_wrong(made_once):
         )
         text = text if case == "ignore_eos" else re.sub(r"(<\|im_end\|>)\n$", r"\1", text)
         answers.append((prompt + end, text.encode()))
-    verdicts = dict(zip(ANSWERS, control.check(space, answers, 1, ignore_eos=True), strict=True))
+    found = check.check_answers(space, program, answers, 1, ignore_eos=True)
+    verdicts = dict(zip(ANSWERS, found, strict=True))
     print(*verdicts.items(), sep="\n")
     assert {case: v.check == "passed" for case, v in verdicts.items()} == {
         case: right for case, (_, right) in ANSWERS.items()

@@ -1,6 +1,7 @@
 """All of the Cloud AI 100 path that needs no card: the archive, the command and the process."""
 
 import io
+import os
 import random
 import sys
 import tarfile
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 from huggingface_hub import constants, file_download
+from support import run_cell
 
 from nbhelpers._core.errors import CookbookError
 from nbhelpers.serve import archive, cloud_ai, launch
@@ -176,20 +178,13 @@ def test_a_value_that_contradicts_the_qpc_is_refused(options, message):
         cloud_ai.vllm_command(**{"qpc_path": "/qpc", "port": 8000} | options)
 
 
-def test_cards_and_the_sdk_are_detected(tmp_path):
-    assert [check.ok for check in cloud_ai.examine(sys.executable, system_root=tmp_path)] == [
-        False
-    ] * 3
-    tool = tmp_path / "opt/qti-aic/tools/qaic-util"
-    tool.parent.mkdir(parents=True)
+def test_cards_and_the_sdk_are_detected(tmp_path, monkeypatch):
+    monkeypatch.setattr(cloud_ai, "QAIC_UTIL", tool := tmp_path / "qaic-util")
+    assert [check.ok for check in cloud_ai.examine(sys.executable)] == [False] * 3
     tool.write_text("#!/bin/sh\nprintf 'QID 1\\n\\tStatus:Ready\\nQID 2\\n\\tStatus:Ready\\n'\n")
     tool.chmod(0o755)
-    assert cloud_ai.cards(tmp_path) == [1, 2]
-    assert [check.ok for check in cloud_ai.examine(sys.executable, system_root=tmp_path)] == [
-        True,
-        True,
-        False,
-    ]
+    assert cloud_ai.cards() == [1, 2]
+    assert [check.ok for check in cloud_ai.examine(sys.executable)] == [True, True, False]
 
 
 def test_a_device_in_error_is_never_chosen(tmp_path, monkeypatch):
@@ -209,11 +204,18 @@ def test_a_device_in_error_is_never_chosen(tmp_path, monkeypatch):
     assert (cards.found, cards.ok) == ("1 ready", False)
 
 
+def start_vllm(folder, command, port):
+    step = SimpleNamespace(workspace=Workspace(folder))
+    run_cell("serve", "def start_vllm", os=os, launch=launch, step=step)["start_vllm"](
+        command, port
+    )
+
+
 def test_vllm_is_given_the_key_by_its_environment(tmp_path, monkeypatch):
     monkeypatch.setenv("NBHELPERS_API_KEY", "secret")
     checks_its_key = ["sh", "-c", 'test "$VLLM_API_KEY" = "$NBHELPERS_API_KEY" && exit 7']
     with pytest.raises(CookbookError, match="exited with code 7"):
-        cloud_ai.start(Workspace(tmp_path), checks_its_key, launch.free_port())
+        start_vllm(tmp_path, checks_its_key, launch.free_port())
 
 
 def test_a_server_is_awaited_and_stopped_and_its_port_is_not_shared(tmp_path):
@@ -245,6 +247,6 @@ def test_a_server_that_dies_early_or_never_answers_is_explained(tmp_path):
     port = launch.free_port()
     with pytest.raises(CookbookError, match=r"(?s)exited with code 1.*No module named 'vllm'"):
         command = cloud_ai.vllm_command("/qpc", port, python=sys.executable)
-        cloud_ai.start(Workspace(tmp_path), command, port)
+        start_vllm(tmp_path, command, port)
     with pytest.raises(CookbookError, match=r"(?s)not ready after 1 seconds.*loading"):
         launch.Server(["sh", "-c", "echo loading; sleep 97"], port, tmp_path / "b", timeout=1)

@@ -1,4 +1,5 @@
 import itertools
+import json
 import re
 import shutil
 import subprocess
@@ -10,6 +11,7 @@ import tiny
 import torch
 from executorch.backends.vulkan.patterns.weight_packing_utils import pack_4bit_weight_tensor
 from safetensors.torch import load_file
+from support import run_cell
 from vulkan_reference import VulkanProgram
 
 from nbhelpers import export
@@ -56,7 +58,8 @@ def plain(notes, lean, tutorial, made_once):
     def build(folder):
         folder.mkdir()
         for backend, ours in {"vulkan": tutorial["vulkan"], "xnnpack": lean["xnnpack"]}.items():
-            _, *arguments = export.upstream_command(notes.model(), ours.options, backend)
+            command = run_cell("export", "def upstream_command", json=json)["upstream_command"]
+            _, *arguments = command(notes.model(), ours.options, backend)
             output = ["--output_name", folder / f"{backend}.pte"]
             subprocess.run([sys.executable, *arguments, *output], check=True, capture_output=True)
 
@@ -217,12 +220,13 @@ def test_a_foreign_file_is_limited_to_the_prompts_that_it_gets_right(notes, plai
 def test_only_a_runner_from_before_1_5_is_limited_to_the_models_width(notes, shaders, limit):
     def build(folder):
         (folder / "llama_main").write_bytes(shaders)
+        return {"backends": ["vulkan"], "binary": {"features": []}}
 
     runner = Runner(notes.workspace.make("runners", "some", {"limit": limit}, build))
     program = notes.programs()[0]
     assert program.contents["narrowest_gpu_layer"] == tiny.WIDTH
     program.contents["tokens_per_call"] = program.contents["metadata"]["get_max_seq_len"] = 200
-    deployment = Deployment(notes.workspace, Host(), runner, program)
+    deployment = Deployment(notes.workspace, Host(), runner, replace(program))
     assert deployment.max_prompt_tokens == limit
     if limit < 255:
         with pytest.raises(CookbookError, match=f"before ExecuTorch 1.5.*beyond {limit}"):
@@ -281,5 +285,5 @@ def test_options_that_would_go_silently_wrong_are_refused(options, message):
 
 
 def test_the_size_estimate_matches_upstreams_file_of_1b():
-    estimate = recipes.estimate_file_bytes(ONE_B, export.plan(ONE_B, "tutorial"), "vulkan")
+    estimate = recipes.file_bytes(ONE_B, export.plan(ONE_B, "tutorial"), "vulkan")
     assert estimate == pytest.approx(1_828_471_424, rel=0.005)

@@ -108,7 +108,7 @@ def test_calibrated_files_give_the_transformers_logits(calibrated, tmp_path, bac
     options = export.plan(EVERY_SWITCH, "calibrated", **SIZES, **variant)
     program = exported(EVERY_SWITCH, calibrated, options, backend, tmp_path)
     expected = logits_of(Rounded(EVERY_SWITCH, calibrated, one_table=backend == "vulkan"))
-    assert error(program, expected) < (0.02 if options.mode.rounds_inputs else 1e-4)
+    assert error(program, expected) < (0.02 if options.rounds_inputs else 1e-4)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

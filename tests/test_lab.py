@@ -106,7 +106,7 @@ def teachers_notes(lab, complete):
 
 
 def test_choosing_a_model_shows_its_sizes_and_the_line_to_keep(lab):
-    page = lab[0]("setup", "widgets.choose_model", then="print(model)")
+    page = lab[0]("setup", "widgets.chooser", then="print(model)")
     estimate, box = page.locator(".widget-html-content"), page.locator(".widget-text input")
     expect(estimate).to_contain_text("MB")
     box.fill("meta-llama/Llama-3.2-1B-Instruct")
@@ -118,7 +118,7 @@ def test_choosing_a_model_shows_its_sizes_and_the_line_to_keep(lab):
 
 def test_the_phone_picker_finds_a_phone_and_shows_the_line_that_connects_to_it(lab, phone):
     own_server = f"import os; os.environ['ANDROID_ADB_SERVER_PORT'] = '{phone.server.port}'\n"
-    page = lab[0]("build", "widgets.choose_target", then=own_server + "connect(target).platform")
+    page = lab[0]("build", "widgets.chooser", then=own_server + "connect(target).platform")
     expect(page.locator(".jp-CodeCell").last).to_contain_text("linux")
     page.get_by_role("button", name="Look for phones").click()
     page.locator(".widget-dropdown select").select_option(phone.serial)
@@ -138,7 +138,7 @@ def test_the_profile_explorer_groups_and_filters(lab):
 
 def test_the_chat_box_clears_remembers_starts_afresh_and_stops_the_server(lab):
     port = free_port()
-    page = lab[0]("serve", "widgets.chat_box", cpu_threads=1, port=port)
+    page = lab[0]("serve", "widgets.conversation", cpu_threads=1, port=port)
     box, transcript = (
         page.locator(".widget-textarea textarea"),
         page.locator(".widget-html-content"),
@@ -175,15 +175,18 @@ def test_08_starts_its_server_twice_on_one_port_and_ends_without_measuring(lab):
 
 
 def test_choosing_a_recipe_changes_the_estimate_and_not_the_notebook(lab):
-    page = lab[0]("export", "widgets.choose_recipe", then="print(recipe)")
+    page = lab[0]("export", "widgets.chooser", then="print(recipe)")
+    estimate = page.locator(".widget-html-content tbody")
+    expect(estimate).to_contain_text("MB")
+    before = estimate.inner_text()
     page.locator(".widget-dropdown select").first.select_option("tutorial")
-    expect(page.locator(".widget-html-content tbody")).to_contain_text("tutorial")
+    expect(estimate).not_to_have_text(before, use_inner_text=True)
     expect(page.locator(".widget-html-content pre")).to_contain_text("recipe = 'tutorial'")
     expect(run_last_cell(page)).to_contain_text("calibrated")
 
 
 def test_the_prompt_box_answers_once_and_leaves_the_notebooks_prompt_alone(lab):
-    page = lab[0]("deploy", "widgets.prompt_box", then="print(prompt, chat.text)", cpu_threads=1)
+    page = lab[0]("deploy", "widgets.conversation", then="print(prompt, chat.text)", cpu_threads=1)
     box, transcript = (
         page.locator(c) for c in (".widget-textarea textarea", ".widget-html-content")
     )

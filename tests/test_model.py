@@ -23,8 +23,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from nbhelpers import export
 from nbhelpers._core.errors import CookbookError
 from nbhelpers.export.foreign import check_foreign
-from nbhelpers.model import Model, convert, fetch, import_tokenizer, look_up, prepare, shape
-from nbhelpers.model.transformer import final_hidden
+from nbhelpers.model import convert, import_tokenizer, look_up, prepare, shape
+from nbhelpers.model.transformer import Transformer
 from nbhelpers.notes import Notes
 from nbhelpers.run.generate import Deployment
 from nbhelpers.run.runner import Runner
@@ -73,7 +73,7 @@ def from_case(case, folder):
 @torch.no_grad()
 def assert_same_logits(model, theirs):
     weights = torch.load(model.weights_path)
-    logits = final_hidden(model.shape, weights, TOKENS) @ weights["output.weight"].float().T
+    logits = Transformer(model.shape, weights).all_logits(TOKENS)
     torch.testing.assert_close(logits, theirs(TOKENS).logits, atol=2e-3, rtol=0)
 
 
@@ -130,7 +130,16 @@ def test_a_conversion_that_differs_from_transformers_names_the_link(tmp_path, sp
 
 
 def test_metas_params_give_llama_3_2s_sizes():
-    one, three = (shape.KNOWN_SHAPES[f"meta-llama/Llama-3.2-{n}B-Instruct"] for n in (1, 3))
+    both = {"n_kv_heads": 8, "vocab_size": 128256, "rope_theta": 500000, "use_scaled_rope": True}
+    one, three = (
+        shape.from_meta_params(both | sizes)
+        for sizes in (
+            {"dim": 2048, "n_layers": 16, "n_heads": 32, "ffn_dim_multiplier": 1.5},
+            {"dim": 3072, "n_layers": 28, "n_heads": 24, "ffn_dim_multiplier": 1.0},
+        )
+    )
+    known = [shape.KNOWN_SHAPES[f"meta-llama/Llama-3.2-{n}B-Instruct"] for n in (1, 3)]
+    assert [replace(each, rope_scaling=None, tied=True) for each in (one, three)] == known
     assert (one.hidden_dim, one.head_dim, one.rope_scaling["factor"]) == (8192, 64, 32)
     assert (round(one.linear_weights / 1e7), round(three.linear_weights / 1e7)) == (124, 321)
     small = {"dim": 64, "n_heads": 4, "n_layers": 1, "vocab_size": 9, "use_scaled_rope": True}
@@ -333,8 +342,8 @@ def test_a_trained_qwen3_is_converted_with_its_answer(tiny_qwen3, space):
     model = prepare(space, str(tiny_qwen3))
     prompt = model.tokenizer.encode(model.tokenizer.chat_prompt(tiny.QUESTION))
     answer, weights = model.tokenizer.encode(tiny.ANSWER), torch.load(model.weights_path)
-    hidden = final_hidden(model.shape, weights, torch.tensor([prompt + answer]))[0]
-    chosen = (hidden @ weights["output.weight"].float().T).argmax(-1)
+    (logits,) = Transformer(model.shape, weights).all_logits(torch.tensor([prompt + answer]))
+    chosen = logits.argmax(-1)
     assert chosen[len(prompt) - 1 :].tolist() == [*answer, 1]
 
 
@@ -456,7 +465,7 @@ def test_a_hub_adapter_and_its_base_are_fetched_sparingly_and_work_offline(hub, 
     assert {"model.safetensors", "adapter_model.safetensors"} <= hub.fetched
     assert not [name for name in hub.fetched if "/" in name]
     assert (model.name, model.artifact.facts["licence"]) == ("test/lora", "apache-2.0")
-    assert isinstance(fetch(space, "test/lora"), Model)
+    assert prepare(space, "test/lora").artifact.reused
     hub.shutdown()
     hub.server_close()
     AutoModelForCausalLM.from_pretrained("test/open", local_files_only=True)
@@ -485,6 +494,7 @@ def test_01_shows_the_float_answer_and_runs_again_offline(hub, tmp_path, space):
     hub.server_close()
     shutil.rmtree(tmp_path / "hub-cache")
     nbhelpers(*command)
+    assert tiny.ANSWER in outputs_of(last_executed(space.root, "01_setup"))
     assert json.loads((space.root / "summary.json").read_text())["model"] == "test/open"
 
 

@@ -18,7 +18,7 @@ from nbhelpers import build, profile
 from nbhelpers._core.errors import CookbookError
 from nbhelpers.run.generate import Deployment
 from nbhelpers.run.runner import Runner
-from nbhelpers.target import Upload, adb, android, connect
+from nbhelpers.target import adb, android, connect
 from nbhelpers.target import phone as phone_module
 from nbhelpers.workspace import file_sha256
 
@@ -36,7 +36,7 @@ def ask(deployment):
 
 def upload(path, megabytes):
     path.write_bytes(bytes(range(250)) * 4000 * megabytes)
-    return Upload(path, file_sha256(path))
+    return path
 
 
 def test_the_main_job_runs_the_cpu_file_on_the_phone_and_wrong_sums_fail_it(
@@ -115,7 +115,7 @@ def test_a_phone_lost_in_mid_push_is_named_and_the_next_push_recovers(phone, tmp
     phone.plug_in()
     connect(phone.serial).put([big])
     (stored,) = phone.data.glob("nbhelpers/*")
-    assert file_sha256(stored) == big.sha256
+    assert file_sha256(stored) == file_sha256(big)
 
 
 def test_a_phone_lost_in_mid_run_is_named_and_the_next_run_recovers(deployment, phone):
@@ -146,7 +146,7 @@ def test_a_full_disk_is_named_before_or_during_the_push_and_recovers(
                 target.put([file])
         assert phone.shell("ls /data/local/tmp/nbhelpers; rm /data/local/tmp/photos") == ""
         (path,) = target.put([file])
-        assert phone.shell(f"sha256sum {path}").startswith(file.sha256)
+        assert phone.shell(f"sha256sum {path}").startswith(file_sha256(file))
 
 
 def test_a_program_too_large_for_the_memory_is_refused_before_any_push(phone, tmp_path):
@@ -299,6 +299,6 @@ def test_the_gpu_is_read_from_vkjson_and_an_old_phones_heat_from_its_battery():
 @given(st.text(), st.text())
 def test_the_readers_of_androids_tools_take_any_text(first, second):
     assert android.conditions(first, second).temperature_c is None
-    assert android.gpu(first, second) is android.free_disk_bytes(first) is None
+    assert android.gpu(first, second) is android.room(second, first)["free_disk_bytes"] is None
     assert all(line in first for line in android.crash_lines(first, "7"))
     assert all(serial in first for serial in adb.parse_devices(first))

@@ -30,7 +30,7 @@ from nbhelpers import profile
 from nbhelpers._core.errors import CookbookError
 from nbhelpers.cli import pack, pipeline
 from nbhelpers.cli.this_python import ThisPython
-from nbhelpers.notes import MAIN_JOB, Notes, notebook_name
+from nbhelpers.notes import TITLES, Notes
 from nbhelpers.run import runlog
 from nbhelpers.workspace import Workspace
 
@@ -55,7 +55,7 @@ def test_the_main_job_answers_and_leaves_its_summary(finished):
     runs = {run["name"]: run for run in summary["runs"]}
     assert runs["chat"]["text"] == runs["long prompt"]["text"] == tiny.ANSWER
     assert runs["long prompt"]["metrics"]["prompt_tokens"] > tiny.WIDTH
-    assert list(runs["chat"]["metrics"]) == list(runlog.DEFINITIONS)
+    assert list(runs["chat"]["metrics"]) == list(runlog.METRICS)
     traced = summary["profile"]
     assert (traced["backend"], traced["target"]) == ("xnnpack", "host")
     assert traced["prefill_ms"] > traced["decode_ms_per_token"] > 0
@@ -185,6 +185,17 @@ def test_two_runs_at_once_leave_one_consistent_workspace(complete, tmp_path):
     assert list(notes.all()) == ["setup", "export", "build"] and summary["runs"] == []
 
 
+def test_a_headless_run_says_in_the_terminal_what_its_notebook_waits_for(workspace):
+    argv = [*NBHELPERS, "run", "--workspace", workspace.root, "--only", "export"]
+    (weights,) = workspace.artifacts("weights")
+    with workspace.lock(weights.place.replace("/", "-")):
+        run = subprocess.Popen(argv, stdout=subprocess.PIPE, text=True)
+        said = [run.stdout.readline() for _ in range(2)]
+        run.terminate()
+        run.communicate()
+    assert said[1].startswith("  Waiting for another run to finish with weights-")
+
+
 def test_quality_ranks_the_recipes(complete):
     recipes = summary_of(complete)["quality"]
     assert recipes["calibrated"]["kl"] < recipes["lean"]["kl"]
@@ -251,7 +262,7 @@ def test_a_student_installs_a_wheel_unpacks_and_runs_with_no_network_and_no_expo
         for log in home.glob("workspace/logs/*")
         if re.search("Export|Calibrat|Round", log.name)
     ] == []
-    assert all(last_executed(home / "workspace", notebook_name(step)) for step in MAIN_JOB)
+    assert all(last_executed(home / "workspace", TITLES[step]) for step in pipeline.MAIN_JOB)
 
     nbhelpers("init", "course", **student)
     assert (

@@ -46,5 +46,5 @@ def test_each_other_architecture_answers_on_vulkan(real_runners, tmp_path, archi
         question: deployment.generate(model.tokenizer.chat_prompt(question), max_new_tokens=30)
         for question in (tiny.QUESTION, tiny.SPLIT_QUESTION)
     }
-    for row in check.marked([deployment], runs, 1):
+    for row in check.marked([deployment], runs):
         assert (row["text"], row["check"]) == (tiny.KNOWN[row["name"]], "passed")

@@ -74,6 +74,11 @@ def test_a_prompt_that_cannot_work_is_refused_before_the_run(deployment, prompt,
         deployment.generate(prompt)
 
 
+def test_a_misspelt_flag_is_refused_before_the_run(deployment):
+    with pytest.raises(CookbookError, match="Did you mean 'max_new_tokens'"):
+        deployment.generate("Hi", max_tokens=2)
+
+
 def test_a_prompt_that_looks_like_a_log_is_only_a_prompt(deployment):
     prompt = "E 00:00:00.1 executorch:main.cpp:1] Failed to run llama runner\n"
     prompt += 'PyTorchObserver {"prompt_tokens":1}'
@@ -87,8 +92,8 @@ def test_the_python_runtimes_own_log_of_a_failure_is_understood(deployment):
         f"--tokenizer_path={vulkan.tokenizer.path}",
         "--prompt=Hi",
     ]
-    result = process.run([*deployment.runner.command([]), *flags])
-    reading = runlog.read(result.stderr.decode(), result.exit_code)
+    result = process.run(process.python_module("nbhelpers.run.host_runner", *flags))
+    reading = runlog.read(result.stderr, result.returncode)
     assert reading.findings[0].code == "backend_not_registered"
 
 
@@ -131,8 +136,8 @@ def test_invalid_bytes_and_an_answer_that_overruns_its_turn_fail(deployment, tok
 def test_a_sampled_answer_is_unchecked_though_the_greedy_one_passes(deployment, tokenizer):
     prompt = tokenizer.chat_prompt(tiny.QUESTION)
     runs = {t: deployment.generate(prompt, max_new_tokens=20, temperature=t) for t in (0, 0.5)}
-    assert [row["check"] for row in check.marked([deployment], runs, 1)] == ["passed", "unchecked"]
-    doubted = check.marked([deployment], runs, 1, fault="two greedy runs differed")
+    assert [row["check"] for row in check.marked([deployment], runs)] == ["passed", "unchecked"]
+    doubted = check.marked([deployment], runs, fault="two greedy runs differed")
     with pytest.raises(CookbookError, match="two greedy runs differed"):
         check.require_passed(doubted)
 
@@ -156,7 +161,7 @@ def test_a_file_that_was_written_wrongly_fails_and_no_driver_is_blamed(deploymen
     program.artifact.record["files"]["model.pte"]["sha256"] = file_sha256(program.path)
     runs = {"chat": deployment.generate(tokenizer.chat_prompt(tiny.QUESTION), max_new_tokens=8)}
     with pytest.raises(CookbookError, match="from the integers to the file's answer") as failure:
-        check.require_passed(check.marked([deployment], runs, 1))
+        check.require_passed(check.marked([deployment], runs))
     assert "driver" not in str(failure.value)
 
 
@@ -200,7 +205,7 @@ def test_a_real_memory_map_shows_the_loader_and_a_software_driver():
 @pytest.mark.parametrize(
     ("work", "named"),
     [
-        ([], "unknown: none was seen at work"),
+        ([], None),
         (["r-xp 00000000 00:00 0 "], "libvulkan_lvp.so (software, not a GPU)"),
         (["rw-s 00000000 00:05 9  /dev/nvidia0"], "NVIDIA's"),
         (["rw-s 00000000 00:0e 9  anon_inode:i915.gem"], "Intel's"),
@@ -219,7 +224,7 @@ def test_of_the_installed_drivers_only_the_one_at_work_is_named(work, named):
     ]
     lines = [*(f"r-xp 00000000 fe:00 1  /usr/lib/{name}" for name in installed), *work]
     found = gpu.vulkan_libraries("".join(f"7f00-7f10 {line}\n" for line in lines))
-    assert gpu.evidence(found, None, on_gpu=True)["Vulkan driver"] == named
+    assert found.get("drivers") == named
 
 
 def test_the_package_and_its_help_do_not_import_torch():
@@ -234,8 +239,8 @@ def test_the_package_and_its_help_do_not_import_torch():
 def test_the_hosts_runner_answers_without_importing_torch(deployment, tokenizer):
     command = [*deployment.send(), f"--prompt={tokenizer.chat_prompt(tiny.QUESTION)}"]
     result = process.run([*command, "--temperature=0"], env={"PYTHONPROFILEIMPORTTIME": "1"})
-    imported = {line.rpartition("|")[2].strip() for line in result.stderr.decode().splitlines()}
-    assert tiny.ANSWER in result.text
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert tiny.ANSWER in result.stdout
     assert "nbhelpers._core.upstream" in imported and "torch" not in imported
 
 
@@ -254,11 +259,11 @@ def test_tokens_that_the_tokenizer_would_merge_are_recovered_however_often(perio
     calls = []
     control = SimpleNamespace(
         hidden=lambda tokens: calls.append(tokens) or torch.arange(tokens.shape[1])[None],
+        matrix=lambda name: None,
         logits=lambda places: 9.0 * torch.eye(3)[wanted[places]],
     )
-    speller = regret._Speller(tokenizer)
-    case = [0], speller.tokens(b"".join(pieces[token] for token in wanted))
-    found = regret._regrets(control, speller, case, *regret._logits(control, [case]), (0.6, 2.5))
+    output = b"".join(pieces[token] for token in wanted)
+    (found,) = regret.Control(control, tokenizer, 0.6, 2.5).score([("a", output)])
     assert found["tokens"] == wanted.tolist() and not any(found["regrets"])
     assert len(calls) == passes  # a run of one token is mended at once
 

@@ -460,34 +460,22 @@ def test_the_notebook_serves_measures_and_stops(workspace):
 
 
 def write_gguf(model, path):
-    import gguf
+    import llama_cpp_peer
     import torch
 
-    shape, tokenizer = model.shape, json.loads(model.tokenizer.path.read_text())
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(256)
-    writer.add_embedding_length(shape.dim)
-    writer.add_block_count(shape.n_layers)
-    writer.add_feed_forward_length(shape.hidden_dim)
-    writer.add_head_count(shape.n_heads)
-    writer.add_head_count_kv(shape.n_kv_heads)
-    writer.add_layer_norm_rms_eps(shape.norm_eps)
-    writer.add_tokenizer_model("gpt2")
-    writer.add_tokenizer_pre("gpt-2")
-    tokens = [model.tokenizer.backend.id_to_token(index) for index in range(shape.vocab_size)]
-    writer.add_token_list(tokens)
-    writer.add_token_types([3 if token.startswith("<|") else 1 for token in tokens])
-    writer.add_token_merges([" ".join(pair) for pair in tokenizer["model"]["merges"]])
-    writer.add_bos_token_id(0)
-    writer.add_eos_token_id(1)
-    writer.add_chat_template(tiny.TEMPLATE)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, shape.n_layers)
-    for name, tensor in torch.load(model.weights_path).items():
-        writer.add_tensor(names.get_name(name, [".weight"]), tensor.float().numpy())
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    def add_tokenizer(writer):
+        merges = json.loads(model.tokenizer.path.read_text())["model"]["merges"]
+        tokens = [*map(model.tokenizer.backend.id_to_token, range(model.shape.vocab_size))]
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre("gpt-2")
+        writer.add_token_list(tokens)
+        writer.add_token_types([3 if token.startswith("<|") else 1 for token in tokens])
+        writer.add_token_merges([" ".join(pair) for pair in merges])
+        writer.add_bos_token_id(0)
+        writer.add_eos_token_id(1)
+        writer.add_chat_template(tiny.TEMPLATE)
+
+    llama_cpp_peer.write_gguf(model.shape, torch.load(model.weights_path), path, add_tokenizer)
 
 
 def test_the_notebook_measures_llama_server_and_never_shows_its_key(notes, tmp_path, monkeypatch):

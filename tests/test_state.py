@@ -124,7 +124,7 @@ def test_a_run_that_ends_after_anothers_export_does_not_put_the_old_one_back(wor
     newer["facts"] = {name: values[:1] for name, values in newer["facts"].items()}
     argv = [*NBHELPERS, "run", "--workspace", workspace.root, "--only", "deploy", *TINY[3:]]
     with subprocess.Popen(argv, stdout=subprocess.PIPE, text=True) as run:
-        wait_until(notes.failure)
+        wait_until(lambda: notes.get("failure"))
         with workspace.lock("notes"):
             notes.put("export", newer)
         output = run.communicate()[0]

@@ -17,6 +17,7 @@ from pytorch_tokenizers import CppHFTokenizer
 from support import ROOT
 from transformers import AutoTokenizer
 
+from nbhelpers import build
 from nbhelpers._core.errors import CookbookError
 from nbhelpers.model import Tokenizer, control, import_tokenizer, spelling
 from nbhelpers.run.runner import Runner
@@ -157,12 +158,15 @@ def test_the_runners_spelling_loses_no_byte(ours, text):
     assert spelling.to_bytes(spelled.replace("Ġ", " ").replace("Ċ", "\n")) == text.encode()
 
 
-def test_a_served_text_that_lost_its_leading_space_is_unchecked_not_failed(ours, notes):
+def test_a_served_text_that_lost_its_leading_space_is_unchecked_not_failed(
+    ours, notes, android_runners
+):
     tokenizer, deployment = ours("sentencepiece-json"), notes.deployments()[0]
     ids = tokenizer.encode("the")
     assert b"".join(map(tokenizer.piece, ids)) == b" the" and tokenizer.decode(ids) == "the"
     program = replace(deployment.program, tokenizer=tokenizer)
-    on_llama_main = replace(deployment, program=program, runner=Runner(program.artifact))
+    (runner,) = build.adopt(notes.workspace, str(android_runners / "plain")).values()
+    on_llama_main = replace(deployment, program=program, runner=Runner(runner))
     assert client._verdicts([client.Reply("Hi", "the", {}, None)], on_llama_main) == ["unchecked"]
 
 

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -73,8 +74,10 @@ def test_a_newer_format_is_refused_and_left_alone(tmp_path):
 
 
 def test_a_command_keeps_its_streams_apart_and_logs_both(tmp_path, capsys):
-    result = process.run(["sh", "-c", "echo out; echo err >&2; exit 3"], log=tmp_path / "log")
-    assert (result.exit_code, result.stdout, result.stderr) == (3, b"out\n", b"err\n")
+    result = process.run(
+        ["sh", "-c", "echo out; echo err >&2; exit 3"], log=tmp_path / "log", show=True
+    )
+    assert (result.returncode, result.stdout, result.stderr) == (3, "out\n", "err\n")
     assert sorted((tmp_path / "log").read_text().split()) == ["err", "out"]
     assert capsys.readouterr().out == "$ sh -c 'echo out; echo err >&2; exit 3'\n"
 
@@ -107,6 +110,12 @@ def test_children_end_when_we_are_killed():
 def test_a_worker_that_runs_out_of_memory_says_so(tmp_path, body):
     with pytest.raises(CookbookError, match=r"(?s)out of memory.*Log: .*\.log"):
         Workspace(tmp_path).in_worker("Export", partial(exec, body, {}))
+
+
+def test_a_bar_follows_a_count_that_starts_again(capsys):
+    steps = "echo '[9/9] inner'; sleep 0.8; echo '[1/4] outer'; sleep 0.8"
+    process.follow("Compiling", ["sh", "-c", steps])
+    assert re.search(r"25%.*outer", capsys.readouterr().err)
 
 
 def test_only_whole_leading_folders_are_shortened(tmp_path, monkeypatch):

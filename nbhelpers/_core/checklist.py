@@ -1,14 +1,12 @@
 """A row of a checklist: what was looked for, what was found, and the fix."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from nbhelpers._core.errors import CookbookError
 
 
-@dataclass(frozen=True)
-class Check:
+class Check(NamedTuple):
     name: str
     found: str
     ok: bool

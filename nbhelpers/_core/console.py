@@ -5,15 +5,16 @@ import re
 import shlex
 import sys
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
-STATUS_FILE_VARIABLE = "NBHELPERS_STATUS_FILE"
+TERMINAL_VARIABLE = "NBHELPERS_TERMINAL"  # in a headless run's kernel, a descriptor for its status
 STATUS_INTERVAL_SECONDS = 15
+IN_NOTEBOOK = "ipykernel" in sys.modules
 
 
 def shorten(text: str | Path) -> str:
@@ -29,26 +30,6 @@ def show_command(argv: Sequence[str | Path], prefix: str = "$") -> None:
     print(prefix, shlex.join(shorten(word) for word in argv).replace("'~/", "~/'"), flush=True)
 
 
-def print_piece(text: str) -> None:
-    """Print streamed text as it comes."""
-    if text:
-        print(text, end="", flush=True)
-
-
-@contextmanager
-def hushed() -> Iterator[None]:
-    """Drop what C++ libraries log meanwhile, such as ExecuTorch's notes on the processor."""
-    kept = os.dup(2)
-    # Some write to the descriptor, and some through Python's `sys.stderr`.
-    with open(os.devnull, "w") as nowhere, redirect_stderr(nowhere):
-        os.dup2(nowhere.fileno(), 2)
-        try:
-            yield
-        finally:
-            os.dup2(kept, 2)
-            os.close(kept)
-
-
 def size_text(size_bytes: float) -> str:
     """Decimal units, as file managers and the source pages use."""
     return f"{size_bytes / 1e9:.2f} GB" if size_bytes >= 1e9 else f"{size_bytes / 1e6:.1f} MB"
@@ -56,9 +37,9 @@ def size_text(size_bytes: float) -> str:
 
 def report_status(line: str) -> None:
     """Tell the terminal of a headless run, which cannot see the notebook's page."""
-    if status_file := os.environ.get(STATUS_FILE_VARIABLE):
-        with open(status_file, "a", encoding="utf-8") as status:
-            print(line, file=status)
+    if IN_NOTEBOOK and (terminal := os.environ.get(TERMINAL_VARIABLE)):
+        with suppress(OSError):
+            os.write(int(terminal), f"  {line}\n".encode())
 
 
 class Progress(tqdm):
@@ -67,13 +48,12 @@ class Progress(tqdm):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         self._line: Any = None
         self._reported_at = time.monotonic()
-        self._in_notebook = "ipykernel" in sys.modules
-        if self._in_notebook:
+        if IN_NOTEBOOK:
             kwargs |= {"ncols": 100, "file": open(os.devnull, "w", encoding="utf-8")}  # noqa: SIM115
         super().__init__(*args, **{"mininterval": 0.5, **kwargs})
 
     def display(self, msg: str | None = None, pos: int | None = None) -> bool:
-        if not self._in_notebook:
+        if not IN_NOTEBOOK:
             return bool(super().display(msg, pos))
         from IPython.display import display
 

@@ -21,9 +21,10 @@ class CookbookError(Exception):
         return [f"{type(self).__name__}: {self}"]
 
 
-def unknown_name(what: str, name: str, valid: Iterable[str]) -> CookbookError:
-    """The error for a name that is not among `valid`, with the nearest one that is."""
-    names = sorted(valid)
+def require_known(what: str, name: str, valid: Iterable[str], remedy: str = "") -> str:
+    """`name`, if it is among `valid`. The error suggests the nearest one that is."""
+    if name in (names := sorted(valid)):
+        return name
     nearest = difflib.get_close_matches(name.lower(), names, n=1, cutoff=0.5)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
-    return CookbookError(f"Unknown {what} {name!r}.{hint} Valid: {', '.join(names)}.")
+    raise CookbookError(f"Unknown {what} {name!r}.{hint} Valid: {', '.join(names)}.{remedy}")

@@ -42,3 +42,8 @@ def machine_lock(name: str, *, shared: bool = False) -> AbstractContextManager[N
     """A lock that all of this user's workspaces share: for a phone, or for the host's cores."""
     folder = Path(tempfile.gettempdir()) / f"nbhelpers-{os.getuid()}"
     return locked(folder / f"{quote(name, safe='')}.lock", name, shared=shared)
+
+
+def host_cores(*, shared: bool) -> AbstractContextManager[None]:
+    """Heavy work shares them with other such work. A measurement has them alone."""
+    return machine_lock("host", shared=shared)

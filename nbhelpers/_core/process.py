@@ -1,38 +1,29 @@
 """Commands on this computer: shown, logged, limited in time, and never left behind."""
 
 import os
+import re
 import selectors
 import signal
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from nbhelpers._core.console import shorten, show_command
+from nbhelpers._core.console import Progress, shorten, show_command
 from nbhelpers._core.errors import CookbookError
 
 Argv = Sequence[str | Path]
+Completed = subprocess.CompletedProcess[str]
 POLL_SECONDS = 0.2
-STOP_GRACE_SECONDS = 5.0
+BAR_FORMAT = "{desc} {percentage:3.0f}%|{bar:20}| {elapsed}{postfix}"
 
 # The guard's stdin closes when we die, even by SIGKILL. Unlike prctl, this works on macOS and
 # reaches grandchildren.
 _GUARD = 'read -r _; kill -KILL "-$0" 2>/dev/null'
-
-
-@dataclass(frozen=True)
-class Completed:
-    exit_code: int  # 128 + N after signal N, as shells report it
-    stdout: bytes
-    stderr: bytes
-
-    @property
-    def text(self) -> str:
-        return self.stdout.decode(errors="replace")
 
 
 def python_module(module: str, *arguments: str | Path) -> list[str]:
@@ -47,17 +38,13 @@ def search_path() -> str:
 
 @contextmanager
 def started(
-    argv: Argv,
-    *,
-    env: Mapping[str, str] | None = None,
-    grace_seconds: float = STOP_GRACE_SECONDS,
-    **popen_options: Any,
+    argv: Argv, *, env: Mapping[str, str] | None = None, grace_seconds: float = 5, **options: Any
 ) -> Iterator["subprocess.Popen[bytes]"]:
     """Start a command. It and its children end with the block, or when this process dies."""
-    popen_options.setdefault("stdin", subprocess.DEVNULL)
+    options.setdefault("stdin", subprocess.DEVNULL)
     environment = {**os.environ, "PATH": search_path(), **(env or {})}
     try:
-        child = subprocess.Popen(argv, env=environment, start_new_session=True, **popen_options)
+        child = subprocess.Popen(argv, env=environment, start_new_session=True, **options)
     except OSError as error:
         raise CookbookError(
             f"Cannot start {shorten(argv[0])}: {error.strerror}. "
@@ -76,15 +63,14 @@ def started(
 def run(
     argv: Argv,
     *,
-    cwd: str | Path | None = None,
-    env: Mapping[str, str] | None = None,
     timeout: float | None = None,
     log: Path | None = None,
     on_stdout: Callable[[bytes], None] | None = None,
     on_poll: Callable[[int], None] | None = None,
-    show: bool = True,
+    show: bool = False,
+    **options: Any,
 ) -> Completed:
-    """Run a command to its end, and leave its exit code for the caller to judge.
+    """Run a command to its end, and leave its exit code (128 + N after signal N) for the caller.
 
     `log` gets both streams as they arrive. `on_poll` gets the pid a few times a second. An
     exception from either callback stops the command.
@@ -93,12 +79,10 @@ def run(
         show_command(argv)
     start, polled = time.monotonic(), 0.0
     stdout, stderr = bytearray(), bytearray()
-    with ExitStack() as stack:
-        log_file = stack.enter_context(log.open("ab", buffering=0)) if log else None
-        pipes: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        child = stack.enter_context(started(argv, cwd=cwd, env=env, **pipes))
+    options |= {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with open(log or os.devnull, "ab", buffering=0) as log_file, started(argv, **options) as child:
         assert child.stdout and child.stderr
-        streams = stack.enter_context(selectors.DefaultSelector())
+        streams = selectors.PollSelector()
         streams.register(child.stdout, selectors.EVENT_READ, stdout)
         streams.register(child.stderr, selectors.EVENT_READ, stderr)
         while streams.get_map() or child.poll() is None:
@@ -109,8 +93,7 @@ def run(
                     streams.unregister(stream.fileobj)
                     continue
                 stream.data.extend(chunk)
-                if log_file:
-                    log_file.write(chunk)
+                log_file.write(chunk)
                 if on_stdout and stream.data is stdout:
                     on_stdout(chunk)
             if had_exited and not ready:
@@ -119,9 +102,34 @@ def run(
                 polled = time.monotonic()
                 on_poll(child.pid)
             if timeout is not None and time.monotonic() - start > timeout:
-                raise CookbookError(
-                    f"{shorten(argv[0])} was stopped after {timeout:g} seconds. "
-                    "Raise the timeout if it needs longer."
-                )
+                late = f"{Path(argv[0]).name} was stopped after {timeout:g} seconds."
+                raise CookbookError(f"{late} Raise the timeout if it needs longer.")
         code = child.wait()
-    return Completed(code if code >= 0 else 128 - code, bytes(stdout), bytes(stderr))
+    texts = (stream.decode(errors="replace") for stream in (stdout, stderr))
+    return subprocess.CompletedProcess(argv, code if code >= 0 else 128 - code, *texts)
+
+
+def follow(
+    label: str, argv: Argv, quiet: bool = False, stop: threading.Event | None = None, **options: Any
+) -> Completed:
+    """`run` under a progress bar, which moves with lines such as Ninja's `[3/40] what it does`."""
+    with Progress(total=1.0, desc=label, miniters=0, bar_format=BAR_FORMAT, disable=quiet) as bar:
+
+        def on_stdout(chunk: bytes) -> None:
+            for done, total, phase in re.findall(rb"(?m)^\[(\d+)/(\d+)\] ([ -~]{,40})", chunk):
+                bar.postfix = phase.decode()
+                bar.update(int(done) / int(total) - bar.n)
+
+        def on_poll(_pid: int) -> None:
+            if stop and stop.is_set():
+                raise CookbookError(f"{label} was cancelled.")
+            bar.update(0)
+
+        result = run(argv, on_stdout=on_stdout, on_poll=on_poll, **options)
+        bar.n, bar.postfix = (bar.n, "failed") if result.returncode else (1.0, "done")
+    return result
+
+
+def advance(fraction: float, phase: str) -> None:
+    """Move the bar of the process that follows this one."""
+    print(f"\n[{round(100 * fraction)}/100] {phase}", flush=True)

@@ -7,6 +7,8 @@ from typing import Any
 from nbhelpers._core.console import shorten, size_text
 from nbhelpers._core.errors import CookbookError
 
+Json = dict[str, Any]
+
 
 def read_text(path: str | Path, *, limit_bytes: int = 10**7, errors: str = "strict") -> str:
     path = Path(path).expanduser()
@@ -23,7 +25,7 @@ def read_text(path: str | Path, *, limit_bytes: int = 10**7, errors: str = "stri
         raise CookbookError(f"{shorten(path)} is not UTF-8 text. Save it as UTF-8.") from error
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
+def read_json_object(path: Path) -> Json:
     try:
         content = json.loads(read_text(path))
     except ValueError as error:

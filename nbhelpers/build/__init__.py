@@ -2,5 +2,3 @@
 
 from nbhelpers.build.options import Plan
 from nbhelpers.build.runners import adopt, build_runners, check_needs, check_runner
-
-__all__ = ["Plan", "adopt", "build_runners", "check_needs", "check_runner"]

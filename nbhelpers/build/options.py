@@ -1,6 +1,5 @@
 """The CMake options of a runner's build, each with its reason."""
 
-from dataclasses import dataclass
 from pathlib import Path
 
 from nbhelpers.backends import BACKENDS
@@ -41,30 +40,20 @@ CORE: list[Option] = [
     ("CMAKE_PROJECT_executorch_INCLUDE", "$HOOKS/torch_headers.cmake", "adds torch's headers"),
     ("NBHELPERS_TORCH_HEADERS", "$TORCH_HEADERS", "the folder with ATen, read by that file"),
 ]
+RUNNER_HOOK = ("CMAKE_PROJECT_llama_runner_INCLUDE", "$HOOKS/llama_main.cmake", "links the tracer")
 TRACING = {
     "EXECUTORCH_BUILD_DEVTOOLS": "the ETDump writer",
     "EXECUTORCH_ENABLE_EVENT_TRACER": "a timer around each operator, which costs speed",
 }
 
 
-@dataclass(frozen=True)
 class Plan:
     """One runner to build, for a target's `platform`."""
 
-    platform: str
-    tracing: bool
-
-    @property
-    def variant(self) -> str:
-        return "tracing" if self.tracing else "plain"
-
-    @property
-    def name(self) -> str:
-        return f"{self.platform}-{self.variant}"
-
-    @property
-    def for_android(self) -> bool:
-        return self.platform.startswith("android-")
+    def __init__(self, platform: str, tracing: bool) -> None:
+        self.platform, self.tracing = platform, tracing
+        self.variant = "tracing" if tracing else "plain"
+        self.name, self.for_android = f"{platform}-{self.variant}", platform.startswith("android-")
 
     def options(self) -> dict[str, list[Option]]:
         """By the stage that takes them."""
@@ -78,14 +67,7 @@ class Plan:
         return {
             "both": BOTH_STAGES + (android if self.for_android else []),
             "libraries": CORE + [(name, switch, reason) for name, reason in TRACING.items()],
-            "runner": [
-                (
-                    "CMAKE_PROJECT_llama_runner_INCLUDE",
-                    "$HOOKS/llama_main.cmake",
-                    "links the tracer",
-                ),
-                ("NBHELPERS_TRACING", switch, "read by that file"),
-            ],
+            "runner": [RUNNER_HOOK, ("NBHELPERS_TRACING", switch, "read by that file")],
         }
 
     def commands(self) -> list[list[str]]:

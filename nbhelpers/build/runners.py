@@ -2,42 +2,31 @@
 
 import shutil
 import sys
-from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from string import Template
 
-from nbhelpers._core import checklist
-from nbhelpers._core.checklist import Check
-from nbhelpers._core.console import shorten
-from nbhelpers._core.errors import CookbookError
-from nbhelpers._core.locks import machine_lock
+from nbhelpers._core import Check, CookbookError, checklist, host_cores, machine_lock, shorten
 from nbhelpers.backends import BACKENDS
 from nbhelpers.build import binary, source, tools
-from nbhelpers.build.compile import default_jobs, run_commands
+from nbhelpers.build.compile import run_commands
 from nbhelpers.build.options import HOOKS, LLAMA, USUAL_PHONE, Plan
 from nbhelpers.run.runner import BINARY
-from nbhelpers.target import HOST, Host, Target
+from nbhelpers.target import HOST, Target
 from nbhelpers.workspace import Artifact, Json, Workspace, digest, file_sha256
 
 Runners = dict[str, Artifact]  # "plain", "tracing" or both
 
 
-def check_needs(
-    workspace: Workspace,
-    target: Target,
-    runner: str = "",
-    checkout: str = "",
-    ndk: str = "",
-    host_vulkan: bool = False,
-) -> list[Check]:
-    """What getting a runner will take. The tools are optional unless it has to be compiled."""
+def check_needs(workspace: Workspace, target: Target, given: Json) -> list[Check]:
+    """What a runner will take, `given` 03's parameters. Tools are optional unless it compiles."""
+    runner, checkout, ndk = (given.get(name, "") for name in ("runner", "checkout", "ndk"))
     if runner:
         return [c for each in adopt(workspace, runner).values() for c in check_runner(each, target)]
-    wanted = target.name != HOST or host_vulkan
+    wanted = target.name != HOST or given.get("host_vulkan", False)
     needed = wanted and bool(checkout or ndk or not _kept_runners(workspace, target.platform))
     checks = _check_build(workspace, target.platform if wanted else USUAL_PHONE, checkout, ndk)
-    return [replace(check, needed=needed) for check in checks]
+    return [check._replace(needed=needed) for check in checks]
 
 
 def build_runners(
@@ -73,21 +62,19 @@ def adopt(workspace: Workspace, runner: str) -> Runners:
 
 def check_runner(runner: Artifact, target: Target) -> list[Check]:
     found = binary.Binary(**runner.facts["binary"])
-    return binary.check_binary(found, target.platform, page_bytes=target.page_bytes)
+    return list(binary.check_binary(found, target.platform, target.page_bytes))
 
 
 def _check_build(workspace: Workspace, platform: str, checkout: str, ndk: str) -> list[Check]:
-    if checkout:
-        sources = source.check_source(Path(checkout).expanduser().resolve())
-    else:
-        sources = source.check_release(workspace)
+    folder = Path(checkout).expanduser().resolve()
+    sources = source.check_source(folder) if checkout else source.check_release(workspace)
     return [*tools.check_tools(platform, ndk), *sources]
 
 
 def _kept_runners(workspace: Workspace, platform: str) -> Runners:
     """The newest runners that were given, or built with today's options. They need no tools."""
     kept = {}
-    for artifact in sorted(workspace.artifacts("runners"), key=lambda a: a.folder.stat().st_mtime):
+    for artifact in workspace.artifacts("runners"):
         found = binary.Binary(**artifact.facts["binary"])
         findings = binary.check_binary(found, platform, page_bytes=0)  # 03 knows the phone's pages
         today = _recipe(Plan(platform, found.variant == "tracing"))
@@ -121,8 +108,8 @@ def _build(
         commands = [[Template(w).substitute(places) for w in argv] for argv in plan.commands()]
         log = workspace.new_log(f"build-{plan.name}")
         # flatcc writes into the source tree, so a checkout takes one build at a time.
-        with machine_lock(f"checkout-{digest(str(checkout))[:8]}"), Host.busy():
-            run_commands(plan.name, commands, log, jobs or default_jobs())
+        with machine_lock(f"checkout-{digest(str(checkout))[:8]}"), host_cores(shared=True):
+            run_commands(plan.name, commands, log, jobs)
         facts = _keep(build_folder / LLAMA / BINARY, folder)
         found = binary.Binary(**facts["binary"])
         wanted = {*BACKENDS, "logging", *(["tracing"] if plan.tracing else [])}
@@ -150,4 +137,4 @@ def _keep(llama_main: Path, folder: Path) -> Json:
         shutil.copyfile(part, folder / name)
         (folder / name).chmod(0o755)
     found = binary.inspect(llama_main)
-    return {"binary": asdict(found), "backends": found.backends}
+    return {"binary": found._asdict(), "backends": found.backends}

@@ -5,13 +5,13 @@ import re
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
 
-from nbhelpers._core import process
-from nbhelpers._core.checklist import Check
-from nbhelpers._core.console import shorten
+from nbhelpers._core import Check, process, shorten
 from nbhelpers.build.options import TOOLCHAIN_FILE
+from nbhelpers.build.source import first_match
 
 FROM_CONDA = "`make` installs it from environment.yml when conda, mamba or micromamba is present."
 OLDEST_CMAKE, OLDEST_NDK = (3, 26), 27
@@ -34,18 +34,20 @@ def which(program: str) -> str | None:
     return shutil.which(program, path=process.search_path())
 
 
-def check_tools(platform: str, ndk: str = "") -> list[Check]:
+def check_tools(platform: str, ndk: str = "") -> Iterator[Check]:
     if not platform.startswith(("android-", "linux-")):
-        return [Check("system", platform, False, "host_vulkan needs Linux. Turn it off.")]
-    checks = [check_cmake(which("cmake")), check_glslc(which("glslc"))]
+        yield Check("system", platform, False, "host_vulkan needs Linux. Turn it off.")
+    yield check_cmake(which("cmake"))
+    yield check_glslc(which("glslc"))
     # flatc is built for this computer even when the runner is for a phone.
     for name in ("ninja", "git", "make", "c++"):
         fix = f"Install {name} with your system's packages."
-        checks.append(Check(name, "found" if which(name) else "missing", bool(which(name)), fix))
+        yield Check(name, "found" if which(name) else "missing", bool(which(name)), fix)
     headers = find_torch_headers()
     found = f"{TORCH_HEADER} is {'present' if headers else 'missing'}"
-    checks.append(Check("torch's headers", found, bool(headers), "Install torch again."))
-    return [*checks, check_ndk(find_ndk(ndk))] if platform.startswith("android-") else checks
+    yield Check("torch's headers", found, bool(headers), "Install torch again.")
+    if platform.startswith("android-"):
+        yield check_ndk(find_ndk(ndk))
 
 
 def find_torch_headers() -> Path | None:
@@ -56,7 +58,7 @@ def find_torch_headers() -> Path | None:
 
 
 def check_cmake(cmake: str | None) -> Check:
-    text = process.run([cmake, "--version"], show=False).text if cmake else ""
+    text = process.run([cmake, "--version"]).stdout if cmake else ""
     match = re.search(r"(\d+)\.(\d+)\.\d+", text)
     new_enough = bool(match and (int(match[1]), int(match[2])) >= OLDEST_CMAKE)
     fix = f"Install CMake 3.26 or newer. {FROM_CONDA}"
@@ -71,17 +73,15 @@ def check_glslc(glslc: str | None) -> Check:
         for environment, body in PROBE_SHADERS.items():
             Path(folder, "probe.comp").write_text(f"#version 450 core\n{body}")
             argv = [glslc, "probe.comp", f"--target-env={environment}", "-o", "probe.spv"]
-            if process.run(argv, cwd=folder, show=False).exit_code:
+            if process.run(argv, cwd=folder).returncode:
                 return Check("glslc", f"cannot compile the {environment} probe shader", False, fix)
     return Check("glslc", "compiles the probe shaders", True)
 
 
 def ndk_revision(ndk: Path) -> tuple[int, ...]:
-    properties = ndk / "source.properties"
-    if not (properties.is_file() and (ndk / TOOLCHAIN_FILE).is_file()):
-        return ()
-    match = re.search(r"Pkg\.Revision\s*=\s*(\d+)\.(\d+)\.(\d+)", properties.read_text())
-    return tuple(map(int, match.groups())) if match else ()
+    revision = first_match(ndk / "source.properties", r"Pkg\.Revision\s*=\s*(\d+\.\d+\.\d+)")
+    is_whole = revision and (ndk / TOOLCHAIN_FILE).is_file()
+    return tuple(map(int, revision.split("."))) if is_whole else ()
 
 
 def find_ndk(given: str = "") -> Path | None:

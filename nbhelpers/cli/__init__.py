@@ -1,5 +1,3 @@
 """The commands: the headless pipeline, sweeps, packs and the report."""
 
 from nbhelpers.cli.commands import main
-
-__all__ = ["main"]

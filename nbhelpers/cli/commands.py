@@ -2,41 +2,41 @@
 
 import argparse
 import json
+import shutil
 import signal
 import sys
 import textwrap
 from argparse import Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
-from nbhelpers._core.console import shorten, size_text
-from nbhelpers._core.errors import CookbookError
-from nbhelpers._core.textfile import read_text
+from nbhelpers._core import CookbookError, read_text, shorten, size_text
 from nbhelpers.backends import BACKENDS
+from nbhelpers.cli import pack as packs
+from nbhelpers.notes import NOTEBOOKS, Notes
 from nbhelpers.workspace import Workspace
 
 MAX_LOG_BYTES = 50_000_000
 
 
-def run(arguments: Namespace) -> int:
+def run(arguments: Namespace) -> None:
     """Run the notebooks 01 to 05, or those named with --only."""
     from nbhelpers import parameters
     from nbhelpers.cli import pipeline, report
-    from nbhelpers.notes import Notes
 
     given = {n: v for path in arguments.file for n, v in parameters.read_yaml(path).items()}
     given |= dict(arguments.parameter)
     flags = {name: getattr(arguments, name) for name in ("model", "target", "recipe", "workspace")}
     given |= {name: value for name, value in flags.items() if value is not None}
-    where = parameters.convert({"workspace": given.pop("workspace", "workspace")}, ["workspace"])
+    folder = parameters.filled_text("workspace", given.pop("workspace", "workspace"))
     only = [step.strip() for steps in arguments.only for step in steps.split(",")]
-    executed = pipeline.run(where["workspace"], given, only, arguments.lessons)
-    workspace = Workspace(where["workspace"])
+    executed = pipeline.run(folder, given, only, arguments.lessons)
+    workspace = Workspace(folder)
     if not only or "deploy" in only:
         print(f"\n{report.headline(Notes(workspace, executed.name).all())}")
     print(f"Report: {shorten(workspace.root / 'report.html')}")
     print(f"Executed notebooks: {shorten(executed)}")
-    return 0
 
 
 def doctor(arguments: Namespace) -> int:
@@ -61,8 +61,10 @@ def explain(arguments: Namespace) -> int:
         raise CookbookError("That log is not UTF-8 text (PowerShell's > writes UTF-16). Resave it.")
     reading = runlog.read("\n".join(texts))
     if arguments.json:
-        print(json.dumps(reading.as_json(), indent=1))
-        return int(bool(reading.failure))
+        findings = [finding._asdict() for finding in reading.findings]
+        about = {"failed": bool(reading.failure), "metrics": reading.metrics, "findings": findings}
+        print(json.dumps(about, indent=1))
+        return bool(reading.failure)
     for name, value in reading.metrics.items() if any(reading.metrics.values()) else ():
         print(f"{name:28} {'unknown' if value is None else round(value, 3)}")
     for finding in reading.findings:
@@ -70,10 +72,8 @@ def explain(arguments: Namespace) -> int:
         if finding.line:
             print(f"    | {finding.line}")
     if not reading.failure:
-        print(
-            "The run finished. A log cannot show whether the text is right: 04_deploy checks that."
-        )
-    return int(bool(reading.failure))
+        print("The run finished. A log cannot show whether its text is right: 04_deploy does.")
+    return bool(reading.failure)
 
 
 def sweep(arguments: Namespace) -> int:
@@ -85,7 +85,7 @@ def sweep(arguments: Namespace) -> int:
     return int(bool(failed))
 
 
-def results(arguments: Namespace) -> int:
+def results(arguments: Namespace) -> None:
     """Show the leaderboard, after merging other people's results into this workspace's."""
     from nbhelpers.compare import results, statistics, tables
 
@@ -107,78 +107,67 @@ def results(arguments: Namespace) -> int:
     if arguments.markdown:
         arguments.markdown.write_text(table, "utf-8")
     print(table, end="")
-    return 0
 
 
-def serve(arguments: Namespace) -> int:
+def serve(arguments: Namespace) -> None:
     """Serve the exported model over the OpenAI API."""
-    from nbhelpers.notes import Notes
     from nbhelpers.serve import server
 
     with server.listen(arguments.host, arguments.port) as listener:
         notes = Notes(Workspace(arguments.workspace), arguments.run_id)
-        deployment, *_ = notes.deployments(
-            arguments.target, arguments.backend, cpu_threads=arguments.cpu_threads
-        )
+        where = arguments.target, arguments.backend
+        deployment, *_ = notes.deployments(*where, cpu_threads=arguments.cpu_threads)
         server.serve(deployment, listener, arguments.queue)
-    return 0
 
 
-def init(arguments: Namespace) -> int:
+def init(arguments: Namespace) -> None:
     """Copy the notebooks into a folder."""
-    from nbhelpers.cli.pipeline import copy_notebooks
-
-    copy_notebooks(arguments.folder)
+    sources = [p for kind in ("*.ipynb", "*.jinja", "diagrams/*") for p in NOTEBOOKS.glob(kind)]
+    copies = {source: arguments.folder / source.relative_to(NOTEBOOKS) for source in sources}
+    for source, copy in copies.items():
+        if copy.exists() and copy.read_bytes() != source.read_bytes():
+            raise CookbookError(f"{copy} exists and may hold your work. Choose another folder.")
+    for source, copy in copies.items():
+        copy.parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source, copy)
     print(f"The notebooks are in {arguments.folder}. Run `jupyter lab` there, and open 01_setup.")
-    return 0
 
 
-def report(arguments: Namespace) -> int:
+def report(arguments: Namespace) -> None:
     """Write report.html and summary.json for notebooks that were run by hand."""
     from nbhelpers.cli.report import write
-    from nbhelpers.notes import Notes
 
     notes = Notes(Workspace(arguments.workspace))
-    if not (notes.all() or notes.failure()):
+    if not (notes.all() or notes.get("failure")):
         raise CookbookError(f"No notebook has run in {arguments.workspace}. Start with 01_setup.")
     with notes.workspace.lock("notes"):
         write(notes)
     print(shorten(notes.workspace.root / "report.html"))
-    return 0
 
 
-def clean(arguments: Namespace) -> int:
+def clean(arguments: Namespace) -> None:
     """Delete the cookbook's folder from a phone."""
     from nbhelpers.target.phone import Phone
 
     print(f"Freed {size_text(Phone(arguments.target).clean())}.")
-    return 0
 
 
-def pack(arguments: Namespace) -> int:
+def pack(arguments: Namespace) -> None:
     """Pack a workspace's models, exports and runners into one file."""
-    from nbhelpers.cli.pack import pack
-
-    pack(Workspace(arguments.workspace), arguments.pack)
-    return 0
+    packs.pack(Workspace(arguments.workspace), arguments.pack)
 
 
-def unpack(arguments: Namespace) -> int:
+def unpack(arguments: Namespace) -> None:
     """Verify a pack and add it to a workspace."""
-    from nbhelpers.cli.pack import unpack
-
-    unpack(arguments.pack, Workspace(arguments.workspace))
+    packs.unpack(arguments.pack, Workspace(arguments.workspace))
     print(f"Verified, and unpacked into {arguments.workspace}.")
-    return 0
 
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="nbhelpers", description="Llama on a phone's GPU.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def command(
-        action: Callable[[Namespace], int], workspace: bool = True
-    ) -> Callable[..., object]:
+    def command(action: Callable[[Namespace], Any], workspace: bool = True) -> Callable[..., Any]:
         sub = commands.add_parser(action.__name__, help=action.__doc__, description=action.__doc__)
         sub.set_defaults(action=action)
         if workspace:
@@ -226,7 +215,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as on Ctrl-C
     try:
-        return arguments.action(arguments)
+        return int(arguments.action(arguments) or 0)
     except (CookbookError, OSError) as error:
         print(f"nbhelpers: {error}", file=sys.stderr)
         return 2 if arguments.action is explain else 1  # explain's 1 is a verdict on the log

@@ -2,11 +2,11 @@
 
 import itertools
 import math
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from nbhelpers import model, parameters
-from nbhelpers._core.errors import CookbookError
+from nbhelpers._core import CookbookError
 from nbhelpers.backends import BACKENDS
 from nbhelpers.cli import pipeline
 from nbhelpers.export import recipes
@@ -16,21 +16,13 @@ from nbhelpers.workspace import Json, Workspace, digest
 
 MAX_CELLS = 500
 STEPS = ("setup", "export", "build", "compare")
-SET_BY_THE_SWEEP = (
-    "measurement_id",
-    "measure",
-    "baseline",
-    "tolerance",
-    "recipes",
-    "pte",
-    "tokenizer",
-)
+SET_BY_THE_SWEEP = ("measurement_id", "measure", "recipes")
+OF_NO_USE = ("baseline", "tolerance", "pte", "tokenizer")
 # A list under one of these is a single value: the notebook interleaves its items.
 INTERLEAVED = ("prompt_lengths", "backends")
 
 
-@dataclass(frozen=True)
-class Cell:
+class Cell(NamedTuple):
     values: Json  # with every default filled in
     label: str
 
@@ -45,7 +37,7 @@ def read_grid(path: str | Path) -> list[Cell]:
     """Each key is a parameter, and each list an axis of the grid."""
     grid = parameters.read_yaml(path)
     defaults = {name: v for step in reversed(STEPS) for name, v in pipeline.defaults(step).items()}
-    defaults = {name: v for name, v in defaults.items() if name not in SET_BY_THE_SWEEP}
+    defaults = {name: v for name, v in defaults.items() if name not in SET_BY_THE_SWEEP + OF_NO_USE}
     axes = {
         name: values if isinstance(values, list) and name not in INTERLEAVED else [values]
         for name, values in grid.items()
@@ -62,9 +54,7 @@ def read_grid(path: str | Path) -> list[Cell]:
     for combination in itertools.product(*axes.values()):
         values = parameters.convert(dict(zip(axes, combination, strict=True)), defaults)
         varied = [f"{name}={values[name]}" for name in axes if len(axes[name]) > 1]
-        cells.setdefault(
-            digest(values), Cell(defaults | values, " ".join(varied) or "the one cell")
-        )
+        cells[digest(values)] = Cell(defaults | values, " ".join(varied) or "the one cell")
     return list(cells.values())
 
 
@@ -86,6 +76,6 @@ def check_grid(workspace: Workspace, cells: list[Cell]) -> tuple[int, int]:
             raise CookbookError(f"The grid's cell ({cell.label}) cannot run: {error}") from error
         source = (values["model"], values["thinking"], values["calibration_text"])
         exports |= {(source, options, backend) for backend in values["backends"]}
-        lowering = recipes.estimate_export_bytes(shape, options) * len(values["backends"])
+        lowering = recipes.export_bytes(shape, options) * len(values["backends"])
         memory = max(memory, lowering, shape.calibration_bytes)
     return len(exports), memory

@@ -6,19 +6,9 @@ import zipfile
 import zlib
 from pathlib import Path, PurePosixPath
 
-from nbhelpers._core.console import Progress, size_text
-from nbhelpers._core.errors import CookbookError
+from nbhelpers._core import CookbookError, Progress, size_text
 from nbhelpers.notes import FOUNDATIONS, Notes
-from nbhelpers.workspace import (
-    FORMAT,
-    RECORD,
-    Artifact,
-    Json,
-    Workspace,
-    file_sha256,
-    read_json,
-    require_disk,
-)
+from nbhelpers.workspace import FORMAT, RECORD, Artifact, Json, Workspace, describe, require_disk
 
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 50_000_000
@@ -27,22 +17,19 @@ KINDS = ("tokenizers", "models", "weights", "programs", "runners", "runtimes", "
 
 
 def pack(workspace: Workspace, destination: Path) -> None:
-    notes = Notes(workspace)
-    programs = notes.facts("export")["programs"]
+    (notes := Notes(workspace)).require("export")
     if destination.exists():
         raise CookbookError(f"{destination} exists. Delete it, or choose another name.")
     files = _verified_files(workspace)
-    for folder in programs:
-        workspace.open(folder)
+    notes.programs()  # which refuses a workspace that lacks them
     kept = {step: _for_others(note) for step, note in notes.all().items() if step in FOUNDATIONS}
+    manifest = {"format": FORMAT, "files": files, "notes": kept}
     destination.parent.mkdir(parents=True, exist_ok=True)
     require_disk(destination.parent, sum(entry["bytes"] for entry in files.values()), "The pack")
     unfinished = destination.with_name(f".{destination.name}.partial")
     try:
         with zipfile.ZipFile(unfinished, "w", strict_timestamps=False) as archive:
-            archive.writestr(
-                MANIFEST, json.dumps({"format": FORMAT, "files": files, "notes": kept})
-            )
+            archive.writestr(MANIFEST, json.dumps(manifest))
             for name in Progress(files, desc="Packing", unit=" files"):
                 archive.write(workspace.root / name, name)
         unfinished.rename(destination)
@@ -57,12 +44,9 @@ def _verified_files(workspace: Workspace) -> Json:
     files = {}
     records = [path for kind in KINDS for path in workspace.root.glob(f"{kind}/[!.]*/{RECORD}")]
     for record in Progress(sorted(records), desc="Verifying"):
-        artifact = Artifact(record.parent, read_json(record))
-        artifact.verify()
-        for name, entry in artifact.record["files"].items():
-            files[workspace.relative(record.parent / name)] = entry
-        entry = {"bytes": record.stat().st_size, "sha256": file_sha256(record)}
-        files[workspace.relative(record)] = entry
+        (artifact := Artifact(record.parent)).verify()
+        for path in (record.parent / name for name in (*artifact.record["files"], RECORD)):
+            files[workspace.relative(path)] = describe(path)
     return files
 
 
@@ -75,48 +59,39 @@ def _for_others(note: Json) -> Json:
 def unpack(source: Path, workspace: Workspace) -> None:
     """Verify every file first, so that a damaged pack changes nothing."""
     staging = workspace.root / ".unpacking"
-    try:
-        archive = zipfile.ZipFile(source)
-    except (OSError, zipfile.BadZipFile) as error:
-        raise CookbookError(
-            f"{source} is missing, cut short or not a pack. Copy it again."
-        ) from error
-    with archive, workspace.lock("unpacking"):
+    if not zipfile.is_zipfile(source):
+        raise CookbookError(f"{source} is missing, cut short or not a pack. Copy it again.")
+    with workspace.lock("unpacking"):
         shutil.rmtree(staging, ignore_errors=True)
         try:
-            _move_into_place(staging, workspace, _extract(archive, source, staging))
+            _move_into_place(staging, workspace, _extract(source, staging))
         finally:
             shutil.rmtree(staging, ignore_errors=True)
 
 
-def _extract(archive: zipfile.ZipFile, source: Path, staging: Path) -> Json:
+def _extract(source: Path, staging: Path) -> Json:
     """Extract and verify each file that the manifest lists. Returns the manifest's notes."""
     name = MANIFEST
     try:
-        with archive.open(MANIFEST) as file:
+        with zipfile.ZipFile(source) as archive, archive.open(MANIFEST) as file:
             manifest = json.loads(file.read(MAX_MANIFEST_BYTES))
-        if manifest["format"] != FORMAT:
-            raise CookbookError(f"{source} is from a newer release. Upgrade nbhelpers.")
-        files = manifest["files"]
-        require_disk(staging.parent, sum(entry["bytes"] for entry in files.values()), "The pack")
-        # Records last: a file that is newer than its record is hashed again at every use.
-        for name in Progress(sorted(files, key=lambda n: n.endswith(RECORD)), desc="Verifying"):
-            parts = PurePosixPath(name).parts
-            if len(parts) < 3 or parts[0] not in KINDS or ".." in parts:
-                raise CookbookError(
-                    f"{source} holds {name}, which is no part of a workspace. Do not use it."
-                )
-            if archive.getinfo(name).file_size != files[name]["bytes"]:
-                raise zipfile.BadZipFile("The size is not the manifest's.")
-            if file_sha256(path := Path(archive.extract(name, staging))) != files[name]["sha256"]:
-                raise zipfile.BadZipFile("The hash is not the manifest's.")
-            if parts[0] == "runners" and path.name != RECORD:
-                path.chmod(0o755)
+            if manifest["format"] != FORMAT:
+                raise CookbookError(f"{source} is from a newer release. Upgrade nbhelpers.")
+            require_disk(staging.parent, sum(e.file_size for e in archive.infolist()), "The pack")
+            # Records last: a file that is newer than its record is hashed again at every use.
+            for name in Progress(sorted(manifest["files"], key=lambda n: RECORD in n), "Verifying"):
+                parts = PurePosixPath(name).parts
+                if len(parts) < 3 or parts[0] not in KINDS or ".." in parts:
+                    raise CookbookError(f"{source} holds {name}, which is no part of a workspace.")
+                path = Path(archive.extract(name, staging))
+                if describe(path) != manifest["files"][name]:
+                    raise zipfile.BadZipFile("It is not what the manifest lists.")
+                if parts[0] == "runners" and path.name != RECORD:
+                    path.chmod(0o755)
         return manifest["notes"]
     except (KeyError, TypeError, ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-        raise CookbookError(
-            f"{name} is damaged in {source}. Nothing was unpacked: copy the pack again."
-        ) from error
+        problem = f"{name} is damaged in {source}."
+        raise CookbookError(f"{problem} Nothing was unpacked: copy the pack again.") from error
 
 
 def _move_into_place(staging: Path, workspace: Workspace, notes: Json) -> None:

@@ -3,32 +3,20 @@
 import logging
 import os
 import shutil
-import sys
-import threading
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from nbhelpers import build, checklist, parameters
-from nbhelpers._core.console import STATUS_FILE_VARIABLE, shorten
-from nbhelpers._core.errors import CookbookError, unknown_name
+from nbhelpers._core import CookbookError, require_known, shorten
 from nbhelpers.cli import report
 from nbhelpers.cli.this_python import ThisPython
-from nbhelpers.notes import (
-    FOUNDATIONS,
-    MAIN_JOB,
-    NOTEBOOKS,
-    STEPS,
-    Notes,
-    declared,
-    notebook_name,
-    notebook_path,
-)
+from nbhelpers.notes import FOUNDATIONS, NOTEBOOKS, STEPS, TITLES, Notes, declared, notebook_path
 from nbhelpers.target import connect
 from nbhelpers.workspace import Json, Workspace, unique_name
 
+MAIN_JOB = STEPS[:5]
 RESERVED = ("workspace", "run_id")
 
 
@@ -40,25 +28,12 @@ def checked(given: Mapping[str, Any]) -> Json:
     return parameters.convert(given, {name for step in STEPS for name in defaults(step)})
 
 
-def copy_notebooks(destination: Path) -> None:
-    sources = [p for kind in ("*.ipynb", "*.jinja", "diagrams/*") for p in NOTEBOOKS.glob(kind)]
-    copies = {source: destination / source.relative_to(NOTEBOOKS) for source in sources}
-    for source, copy in copies.items():
-        if copy.exists() and copy.read_bytes() != source.read_bytes():
-            raise CookbookError(f"{copy} exists and may hold your work. Choose another folder.")
-    for source, copy in copies.items():
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        shutil.copyfile(source, copy)
-
-
 def run(
     folder: str | Path, given: Mapping[str, Any], only: Sequence[str] = (), lessons: bool = False
 ) -> Path:
     """Run the main job, or only some steps. Returns the folder of executed notebooks."""
-    for step in only:
-        if step not in STEPS:
-            raise unknown_name("step", step, STEPS)
-    steps = [step for step in STEPS if step in (only or MAIN_JOB)]
+    wanted = [require_known("step", step, STEPS) for step in only] or MAIN_JOB
+    steps = [step for step in STEPS if step in wanted]
     values, workspace, run_id = checked(given), Workspace(folder), unique_name()
     shared, own = Notes(workspace), Notes(workspace, run_id)
     with workspace.lock("notes"):
@@ -75,22 +50,24 @@ def run(
             else:
                 shared.drop(step)
         # Written now, because a run that is killed gets no last word.
-        shared.set_failure(steps[0], "The run has not finished: it is still going, or was killed.")
+        unfinished = "The run has not finished: it is still going, or was killed."
+        shared.put("failure", {"step": steps[0], "error": unfinished})
         report.write(shared)
     done: list[str] = []
     failure = "The run was interrupted."
     try:
-        if steps[:2] == ["export", "build"]:
-            _check_the_builds_needs(own, values)
-        with _status_relayed(own.folder), ThisPython() as kernel:
+        if steps[:2] == ["export", "build"]:  # 01 does this, so that no export is made in vain
+            device = connect(values.get("target") or own.target_of("setup"))
+            checklist.require(build.check_needs(workspace, device, values))
+        with ThisPython() as kernel:
             for step in steps:
-                print(f"{notebook_name(step)} ...", flush=True)
+                print(f"{TITLES[step]} ...", flush=True)
                 start = time.monotonic()
                 # Lessons change libraries' settings, and 07 measures memory: both start afresh.
                 reused = kernel if step in MAIN_JOB and not lessons else None
                 execute(workspace, run_id, step, values, lessons, reused)
                 done.append(step)
-                print(f"{notebook_name(step)} done in {time.monotonic() - start:.0f} s", flush=True)
+                print(f"{TITLES[step]} done in {time.monotonic() - start:.0f} s", flush=True)
     except (CookbookError, OSError) as error:
         failure = str(error)
         raise
@@ -122,13 +99,15 @@ def execute(
         c for c in notebook.cells if lessons or "lesson" not in c.metadata.get("tags", [])
     ]
     taken = {name: values[name] for name in defaults(step) if name in values}
+    # Executed notebooks get shared, so they name the workspace without its owner's folders.
+    taken |= {"workspace": f"./{os.path.relpath(workspace.root)}", "run_id": run_id}
     for noisy in ("papermill", "asyncio"):  # both would print tracebacks of what we report
         logging.getLogger(noisy).setLevel(logging.CRITICAL)
     try:
         papermill.execute_notebook(
             notebook,
             executed,
-            {**taken, "workspace": _from_here(workspace.root), "run_id": run_id},
+            taken,
             progress_bar=False,
             request_save_on_cell_execute=False,
             start_timeout=300,
@@ -138,24 +117,10 @@ def execute(
         )
         return
     except papermill.PapermillExecutionError as error:
-        ours = error.ename in ("CookbookError", "PhoneLost")
-        problem = error.evalue if ours else f"{error.ename}: {error.evalue}"
+        problem = f"{error.ename}: {error.evalue}".removeprefix("CookbookError: ")
     except DeadKernelError:
         problem = "Its kernel died, most likely out of memory. Close other programs and try again."
-    raise CookbookError(f"{notebook_name(step)}: {problem}\nExecuted notebook: {shorten(executed)}")
-
-
-def _check_the_builds_needs(notes: Notes, values: Json) -> None:
-    """01 does this, so that no export is waited for in vain. This run leaves 01 out."""
-    given = defaults("build") | values
-    device = connect(given["target"] or notes.target_of("setup"))
-    options = [given[name] for name in ("runner", "checkout", "ndk", "host_vulkan")]
-    checklist.require(build.check_needs(notes.workspace, device, *options))
-
-
-def _from_here(path: Path) -> str:
-    """Executed notebooks get shared, so they name the workspace without its owner's folders."""
-    return f"./{path.relative_to(Path.cwd())}" if path.is_relative_to(Path.cwd()) else str(path)
+    raise CookbookError(f"{TITLES[step]}: {problem}\nExecuted notebook: {shorten(executed)}")
 
 
 def _refuse_unused(values: Json, steps: list[str], notes: dict[str, Json]) -> None:
@@ -164,11 +129,9 @@ def _refuse_unused(values: Json, steps: list[str], notes: dict[str, Json]) -> No
         owners = [step for step in STEPS if name in defaults(step)]
         if name != "target" and "build" in owners:
             owners.reverse()  # 01 takes the build's parameters only to check them early
-        if not any(
-            notes.get(s, {}).get("parameters", {}).get(name) == values[name] for s in owners
-        ):
+        if values[name] not in [notes.get(s, {}).get("parameters", {}).get(name) for s in owners]:
             raise CookbookError(
-                f"{name} is a parameter of {notebook_name(owners[0])}, which is not in this run. "
+                f"{name} is a parameter of {TITLES[owners[0]]}, which is not in this run. "
                 f"Name each step with --only, as in `--only {owners[0]}`, or leave {name} out."
             )
 
@@ -189,33 +152,11 @@ def _publish(own: Notes, steps: list[str], done: list[str], failure: str) -> Non
                 shared.put(step, note)
             else:
                 print(
-                    f"Another run changed what {notebook_name(step)} used, so the workspace's "
+                    f"Another run changed what {TITLES[step]} used, so the workspace's "
                     f"report leaves it out. Its results are in {shorten(own.folder)}."
                 )
         if done == steps:
             shared.drop("failure")
         else:
-            shared.set_failure(steps[len(done)], failure)
+            shared.put("failure", {"step": steps[len(done)], "error": failure})
         report.write(shared)
-
-
-@contextmanager
-def _status_relayed(folder: Path) -> Iterator[None]:
-    """Print what the kernel's progress bars report."""
-    folder.mkdir(parents=True, exist_ok=True)
-    path, finished = folder / "status.log", threading.Event()
-    path.write_bytes(b"")
-    os.environ[STATUS_FILE_VARIABLE] = str(path)
-
-    def relay() -> None:
-        with path.open(encoding="utf-8", errors="replace") as status:
-            while not finished.wait(0.5):
-                sys.stdout.writelines(f"  {line}" for line in status.readlines())
-                sys.stdout.flush()
-
-    threading.Thread(target=relay, daemon=True).start()
-    try:
-        yield
-    finally:
-        finished.set()
-        del os.environ[STATUS_FILE_VARIABLE]

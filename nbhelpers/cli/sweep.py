@@ -4,19 +4,16 @@ Work goes in three rounds, so that nothing is timed while its machine exports: t
 exports, then the runners, then one measurement for each cell. An executor does the scheduling.
 """
 
-import os
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from nbhelpers._core.errors import CookbookError
-from nbhelpers._core.locks import machine_lock
+from nbhelpers._core import CookbookError, machine_lock
 from nbhelpers.cli import pipeline
 from nbhelpers.cli.grid import Cell, check_grid, read_grid
 from nbhelpers.compare import results
@@ -24,6 +21,8 @@ from nbhelpers.notes import Notes
 from nbhelpers.target import HOST, adb
 from nbhelpers.workspace import Json, Workspace, digest
 
+Cells = dict[str, Cell]  # by the id of their measurement
+STAGES = {"exported": ("setup", "export"), "prepared": ("build",), "measured": ("compare",)}
 _stopping = threading.Event()
 
 
@@ -48,48 +47,47 @@ def _export_id(cell: Cell) -> str:
     return f"sweep-{digest(cell.export)[:12]}"
 
 
-def _job(stage: str, measurement_id: str, cell: Cell) -> Json:
-    export_id = _export_id(cell)
-    if stage == "exported":
-        return {"run_id": export_id, "steps": ["setup", "export"], "values": cell.export}
-    job = {"run_id": measurement_id, "values": cell.values}
-    if stage == "prepared":
-        return job | {"steps": ["build"], "based_on": export_id}
-    only_this_cell = {"recipes": [], "measurement_id": measurement_id}
-    return job | {"steps": ["compare"], "values": cell.values | only_this_cell}
-
-
-def _run_round(
-    executor: Any, workspace: Workspace, stage: str, cells: dict[str, Cell]
-) -> dict[str, Cell]:
+def _run_round(executor: Any, workspace: Workspace, stage: str, cells: Cells) -> Cells:
     """Run each distinct job of a stage once. Returns the cells that did not fail."""
-    jobs = {id_: _job(stage, id_, cell) for id_, cell in cells.items()}
-    submitted = {}
-    for job in {job["run_id"]: job for job in jobs.values()}.values():
-        where = _placement(executor, job["values"]["target"])
-        future = executor.submit(_task, str(workspace.root), os.getcwd(), job, **where)
-        submitted[job["run_id"]] = future, where.get("workers")
-    passed = {}
+    futures, passed = {}, {}
+    run_ids = {id_: _export_id(c) if stage == "exported" else id_ for id_, c in cells.items()}
+    for run_id, cell in {run_ids[id_]: cell for id_, cell in cells.items()}.items():
+        where = _placement(executor, HOST if stage == "exported" else cell.values["target"])
+        future = executor.submit(_task, workspace.root, Path.cwd(), stage, run_id, cell, **where)
+        futures[run_id] = future, where.get("workers")
     for id_, cell in cells.items():
         try:
-            _wait(executor, *submitted[jobs[id_]["run_id"]])
+            _wait(executor, *futures[run_ids[id_]])
             print(f"{stage}: {cell.label}", flush=True)
             passed[id_] = cell
         except Exception as error:  # a dead worker, too, fails its cell and no other
-            _store_failure(workspace, id_, cell, str(error) or type(error).__name__)
+            print(f"FAILED: {cell.label}\n{(cause := str(error) or repr(error))}", flush=True)
+            origin = {name: cell.values[name] for name in ("model", "recipe", "target")}
+            sample = results.new_sample(measurement_id=id_, **origin, cell=cell.label, error=cause)
+            results.append(results.path_in(workspace), [sample])
     return passed
 
 
-def _store_failure(workspace: Workspace, measurement_id: str, cell: Cell, cause: str) -> None:
-    print(f"FAILED: {cell.label}\n{cause}", flush=True)
-    origin = {name: cell.values[name] for name in ("model", "recipe", "target")}
-    sample = results.new_sample(
-        measurement_id=measurement_id, **origin, cell=cell.label, error=cause
-    )
-    results.append(results.path_in(workspace), [sample])
+def _task(root: Path, cwd: Path, stage: str, run_id: str, cell: Cell) -> None:
+    """What an executor runs. Running it twice does no harm, so a scheduler may retry it."""
+    if not (root.is_dir() and cwd.is_dir()):
+        raise CookbookError(f"This worker cannot see {root} and {cwd}. Share them at those paths.")
+    workspace, values = Workspace(root), cell.export if stage == "exported" else cell.values
+
+    def job() -> None:
+        # While the host is timed, no other cell may so much as start a kernel on it.
+        timing_the_host = stage == "measured" and values["target"] == HOST
+        with machine_lock("a sweep's cell", shared=not timing_the_host), workspace.lock(run_id):
+            for step in STAGES["exported"] if stage == "prepared" else ():
+                Notes(workspace, run_id).put(step, Notes(workspace, _export_id(cell)).require(step))
+            for step in STAGES[stage]:
+                given = values | {"recipes": [], "measurement_id": run_id}
+                pipeline.execute(workspace, run_id, step, given)
+
+    workspace.in_worker("The cell", job, cwd=cwd, stop=_stopping, quiet=True)
 
 
-def _measurement_ids(workspace: Workspace, cells: list[Cell], again: bool) -> dict[str, Cell]:
+def _measurement_ids(workspace: Workspace, cells: list[Cell], again: bool) -> Cells:
     """A cell keeps its id for as long as its files stay the same, which lets a sweep resume."""
     ids = {}
     for cell in cells:
@@ -106,28 +104,6 @@ def _measurement_ids(workspace: Workspace, cells: list[Cell], again: bool) -> di
 def _is_done(workspace: Workspace, measurement_id: str) -> bool:
     note = Notes(workspace, measurement_id).get("compare")
     return note is not None and not note["facts"].get("problem")
-
-
-def _task(root: str, cwd: str, job: Json) -> None:
-    """What an executor runs. Running it twice does no harm, so a scheduler may retry it."""
-    if not (Path(root).is_dir() and Path(cwd).is_dir()):
-        raise CookbookError(f"This worker cannot see {root} and {cwd}. Share them at those paths.")
-    cell = partial(run_notebooks, root, cwd, **job)
-    Workspace(root).in_worker("The cell", cell, cancel=_stopping, quiet=True)
-
-
-def run_notebooks(
-    root: str, cwd: str, run_id: str, steps: list[str], values: Json, based_on: str = ""
-) -> None:
-    os.chdir(cwd)  # the grid's relative paths start there
-    workspace = Workspace(root)
-    # While the host is timed, no other cell may so much as start a kernel on it.
-    timing_the_host = steps == ["compare"] and values["target"] == HOST
-    with machine_lock("a sweep's cell", shared=not timing_the_host), workspace.lock(run_id):
-        for step, note in Notes(workspace, based_on).all().items() if based_on else ():
-            Notes(workspace, run_id).put(step, note)
-        for step in steps:
-            pipeline.execute(workspace, run_id, step, values)
 
 
 @contextmanager

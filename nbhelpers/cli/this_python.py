@@ -1,5 +1,6 @@
 """The kernel that headless runs use."""
 
+import os
 import subprocess
 import sys
 from typing import Any, Self
@@ -7,6 +8,8 @@ from typing import Any, Self
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 from jupyter_core.utils import run_sync
+
+from nbhelpers._core.console import TERMINAL_VARIABLE
 
 
 class ThisPython(AsyncKernelManager):
@@ -41,5 +44,7 @@ class ThisPython(AsyncKernelManager):
 
     async def start_kernel(self, **options: Any) -> None:  # type: ignore[override]
         # The notebook keeps what the kernel prints; its echo would only clutter the terminal.
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        await super().start_kernel(**options | quiet)
+        options |= {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        with open(os.dup(1), "wb") as terminal:
+            env = {**os.environ, TERMINAL_VARIABLE: str(terminal.fileno())}
+            await super().start_kernel(**options | {"env": env, "pass_fds": [terminal.fileno()]})

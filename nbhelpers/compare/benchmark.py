@@ -4,17 +4,16 @@ import random
 import time
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 from nbhelpers import quality
-from nbhelpers._core.console import Progress
-from nbhelpers._core.errors import CookbookError
+from nbhelpers._core import CookbookError, Progress
 from nbhelpers.compare import results
 from nbhelpers.export.recipes import LINEARS
 from nbhelpers.run.check import check_answers, exact_prompt
 from nbhelpers.run.generate import Deployment
-from nbhelpers.target import HOST, Conditions, Target
+from nbhelpers.target import HOST, Target
 from nbhelpers.workspace import Json, safe_name, tool_versions, unique_name
 
 POLL_SECONDS = 5
@@ -34,14 +33,15 @@ class Protocol:
     settle_seconds: float = 120
 
 
-def settle(target: Target, cool_celsius: float, limit_seconds: float) -> tuple[Conditions, Json]:
-    """Wait until the target is cool, or for the time limit."""
+def settle(target: Target, cool_celsius: float, limit_seconds: float) -> Json:
+    """Wait until the target is cool, or for the time limit. Returns the state that it is in."""
     start = time.monotonic()
     while True:
         now, waited = target.conditions(), time.monotonic() - start
         cool = (now.temperature_c or 0) <= cool_celsius and not now.throttled
         if cool or waited >= limit_seconds:
-            return now, {"settled": cool, "waited_seconds": round(waited, 1)}
+            waiting = {"settled": cool, "waited_seconds": round(waited, 1)}
+            return vars(now) | {"throttled": now.throttled} | waiting
         time.sleep(min(POLL_SECONDS, limit_seconds - waited))
 
 
@@ -117,49 +117,31 @@ def measure(
 
 class _Configuration:
     def __init__(self, deployment: Deployment, length: int, protocol: Protocol, who: str) -> None:
-        program = deployment.program
-        if length + protocol.generation_length > program.context_length:
+        program, new = deployment.program, protocol.generation_length
+        if length + new > program.context_length:
             raise CookbookError(
-                f"A prompt of {length} and {protocol.generation_length} new tokens do not fit a "
-                f"context of {program.context_length}. Shorten one, or export a longer context."
+                f"A prompt of {length} and {new} new tokens do not fit a context of "
+                f"{program.context_length}. Shorten one, or export a longer context."
             )
-        self.deployment, self.protocol = deployment, protocol
+        self.deployment, self.protocol, self._outputs = deployment, protocol, set[bytes]()
         self.prompt = exact_prompt(program.tokenizer, length)
-        self.origin = origin_of(deployment, who) | {
-            "prompt_length": length,
-            "generation_length": protocol.generation_length,
-        }
+        self.origin = origin_of(deployment, who)
+        self.origin |= {"prompt_length": length, "generation_length": new}
         self.key = tuple(map(self.origin.get, SAME_WORK))
-        self._checks: dict[bytes, str] = {}
 
     def sample(self, cool_celsius: float) -> Json:
-        deployment, protocol = self.deployment, self.protocol
-        before, waiting = settle(deployment.target, cool_celsius, protocol.settle_seconds)
-        run = deployment.generate(
-            self.prompt, max_new_tokens=protocol.generation_length, ignore_eos=True, warmup=True
-        )
-        after = deployment.target.conditions()
-        if run.metrics["generated_tokens"] != protocol.generation_length - 1:
+        here, new = self.deployment, self.protocol.generation_length
+        before = settle(here.target, cool_celsius, self.protocol.settle_seconds)
+        run = here.generate(self.prompt, max_new_tokens=new, ignore_eos=True, warmup=True)
+        after = here.target.conditions()
+        if run.metrics["generated_tokens"] != new - 1:
             raise CookbookError("The runner ignored --ignore_eos. Use one that 03_build made.")
-        if run.output not in self._checks:
-            answers = [(self.prompt, run.output)]
-            (verdict,) = check_answers(
-                deployment.workspace,
-                deployment.program,
-                answers,
-                deployment.cpu_threads,
-                ignore_eos=True,
-                quiet=True,
-            )
-            self._checks[run.output] = verdict.check
-        repeatable = len(self._checks) == 1  # greedy runs must agree with each other too
-        return {
-            **self.origin,
-            **run.metrics,
-            **asdict(before),
-            **waiting,
+        self._outputs.add(run.output)  # greedy runs must agree with each other too
+        given = here.workspace, here.program, [(self.prompt, run.output)], here.cpu_threads
+        (verdict,) = check_answers(*given, quiet=True, ignore_eos=True)
+        return (self.origin | run.metrics | before) | {
             "temperature_after_c": after.temperature_c,
-            "throttled": before.throttled or after.throttled,
-            "check": self._checks[run.output] if repeatable else "failed",
+            "throttled": before["throttled"] or after.throttled,
+            "check": verdict.check if len(self._outputs) == 1 else "failed",
             "text": run.text[:200],
         }

@@ -10,19 +10,15 @@ import sys
 import uuid
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
-from datetime import UTC, datetime
 from pathlib import Path
 
 import pandas as pd
 from pydantic import ValidationError
 from pydantic_core import from_json
 
-from nbhelpers._core.console import shorten
-from nbhelpers._core.errors import CookbookError
-from nbhelpers._core.locks import locked
-from nbhelpers._core.textfile import read_text
+from nbhelpers._core import CookbookError, locked, read_text, shorten
 from nbhelpers.compare.sample import FORMAT, Sample
-from nbhelpers.workspace import Json, Workspace
+from nbhelpers.workspace import Json, Workspace, now
 
 FILE_NAME = "results.jsonl"
 MAX_FILE_BYTES = 10**9
@@ -33,8 +29,7 @@ def path_in(workspace: Workspace) -> Path:
 
 
 def new_sample(**fields: object) -> Json:
-    now = datetime.now(UTC).isoformat(timespec="seconds")
-    return {"format": FORMAT, "id": uuid.uuid4().hex, "time": now, **fields}
+    return {"format": FORMAT, "id": uuid.uuid4().hex, "time": now(), **fields}
 
 
 def _writing(path: Path) -> AbstractContextManager[object]:
@@ -134,11 +129,8 @@ def to_csv(table: pd.DataFrame) -> str:
 
 def to_markdown(table: pd.DataFrame) -> str:
     def as_text(value: object) -> str:
-        if not isinstance(value, str):
-            return (
-                "" if pd.isna(value) else f"{value:.4g}" if isinstance(value, float) else str(value)
-            )
-        return "".join(f"\\{c}" if c in "\\`*_[]<>|&!$~" else c for c in " ".join(value.split()))
+        text = "" if pd.isna(value) else f"{value:.4g}" if isinstance(value, float) else str(value)
+        return re.sub(r"[\\`*_\[\]<>|&!$~]", r"\\\g<0>", " ".join(text.split()))
 
     return table.astype(object).map(as_text).to_markdown(index=False, disable_numparse=True) + "\n"
 
@@ -147,10 +139,7 @@ def _parse(line: str, where: str) -> Json:
     try:
         sample = from_json(line, allow_inf_nan=False)
         if isinstance(sample, dict) and sample.get("format", FORMAT) != FORMAT:
-            raise CookbookError(
-                f"{where} has format {sample['format']}, and this release reads format "
-                f"{FORMAT}. Upgrade nbhelpers."
-            )
+            raise CookbookError(f"{where} has format {sample['format']}. Upgrade nbhelpers.")
         Sample.model_validate(sample)
         return sample
     except ValidationError as error:

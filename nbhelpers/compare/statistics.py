@@ -1,12 +1,10 @@
 """From raw samples to medians with intervals, and what can be concluded from them."""
 
-from functools import cache
-
 import numpy as np
 import pandas as pd
-from scipy import stats
+from scipy import special
 
-from nbhelpers._core.errors import CookbookError
+from nbhelpers._core import CookbookError
 from nbhelpers.compare.sample import with_all_fields
 
 # Samples that agree on all of these did the same work.
@@ -29,23 +27,18 @@ CONFIDENCE = 0.90
 DRIFT = 0.10  # how far one device's medians move from day to day
 
 
-@cache
-def _interval_ranks(count: int) -> tuple[float, float]:
-    return stats.quantile_test(np.arange(count)).confidence_interval(CONFIDENCE)
+def noise(values: pd.Series) -> tuple[float, float]:
+    """The median's interval or, where there are too few samples for one, their whole range."""
+    known = np.sort(values.dropna().to_numpy(float))
+    # How many samples fall below the true median is binomial, whatever their distribution.
+    chances = special.bdtr(np.arange(len(known)), len(known), 0.5)
+    rank = max(1, np.sum(chances <= (1 - CONFIDENCE) / 2))
+    return (known[rank - 1], known[-rank]) if len(known) else (np.nan, np.nan)
 
 
 def median_interval(values: pd.Series) -> tuple[float, float]:
     """Two of the samples. It assumes no shape, and is NaN for fewer than 5."""
-    known = np.sort(values.dropna().to_numpy(float))
-    if len(known) < 5:
-        return np.nan, np.nan
-    low, high = _interval_ranks(len(known))
-    return known[int(low)], known[int(high)]
-
-
-def noise(values: pd.Series) -> tuple[float, float]:
-    """The median's interval or, where there are too few samples for one, their whole range."""
-    return median_interval(values) if values.count() >= 5 else (values.min(), values.max())
+    return noise(values) if values.count() >= 5 else (np.nan, np.nan)
 
 
 def unthrottled(samples: pd.DataFrame) -> pd.DataFrame:
@@ -131,18 +124,11 @@ def _unbeaten(rivals: pd.DataFrame) -> np.ndarray:
     return ~beats.any(axis=0)
 
 
-def _against_best(rivals: pd.DataFrame) -> list[str]:
-    if rivals["decode"].isna().all():
-        return [""] * len(rivals)
-    best = rivals.loc[rivals["decode"].idxmax()]
-
-    def verdict(row: pd.Series) -> str:
-        if row.name == best.name:
-            return "fastest"
-        if np.isnan(row["decode_high"] + best["decode_low"]):
-            return "too few samples to tell"
-        if row["decode_high"] >= best["decode_low"]:
-            return "within the noise"
-        return f"{1 - row['decode'] / best['decode']:.0%} slower"
-
-    return [verdict(row) for _, row in rivals.iterrows()]
+def _against_best(rivals: pd.DataFrame) -> pd.Series:
+    best = rivals.nlargest(1, "decode").dropna(subset="decode")
+    best_low, share = best["decode_low"].max(), 1 - rivals["decode"] / best["decode"].max()
+    verdicts = share.map("{:.0%} slower".format).astype(object)
+    verdicts[rivals["decode_high"] >= best_low] = "within the noise"
+    verdicts[(rivals["decode_high"] + best_low).isna()] = "too few samples to tell"
+    verdicts[best.index] = "fastest"
+    return verdicts.where(share.notna(), "")

@@ -1,6 +1,5 @@
 """`statistics.summarize`'s table, shaped for charts and for reading."""
 
-import numpy as np
 import pandas as pd
 
 from nbhelpers.compare.statistics import CONFIGURATION, RATES, WORKLOAD
@@ -8,9 +7,7 @@ from nbhelpers.compare.statistics import CONFIGURATION, RATES, WORKLOAD
 
 def by_phase(table: pd.DataFrame) -> pd.DataFrame:
     """The table with a row for each phase: its `rate`, `low` and `high`."""
-    names = {
-        phase: {phase: "rate", f"{phase}_low": "low", f"{phase}_high": "high"} for phase in RATES
-    }
+    names = {p: {p: "rate", f"{p}_low": "low", f"{p}_high": "high"} for p in RATES}
     rows = [table.rename(columns=names[phase]).assign(phase=phase) for phase in RATES]
     return pd.concat(rows, ignore_index=True).sort_values("prompt_length", kind="stable")
 
@@ -42,35 +39,29 @@ def leaderboard(table: pd.DataFrame) -> pd.DataFrame:
 
     def with_interval(rate: str) -> list[str]:
         rows = table[[rate, f"{rate}_low", f"{rate}_high"]].to_numpy()
-        return [
-            ""
-            if np.isnan(mid)
-            else f"{mid:.1f}" + ("" if np.isnan(low) else f" ({low:.1f}–{high:.1f})")
-            for mid, low, high in rows
-        ]
+        texts = ("{:.1f} ({:.1f}–{:.1f})".format(*row) for row in rows)
+        return [text.removesuffix(" (nan–nan)").removeprefix("nan") for text in texts]
 
     table = table.assign(wrong=table["check"] == "failed", slowness=-table["decode"])
     table = table.sort_values(["wrong", *WORKLOAD, "slowness"])
-    board = pd.DataFrame(
-        {
-            "participant": table["participant"].replace("", None),
-            "model": table["model"].map(_short),
-            "device": table["device"],
-            "configuration": labels(table, ("participant", "device", *WORKLOAD)),
-            "prompt": table["prompt_length"].astype("Int64"),
-            "new": table["generation_length"].astype("Int64"),
-            "clients": table["concurrency"].astype("Int64"),
-            "samples": table["samples"],
-            "check": table["check"],
-            "prefill tok/s": with_interval("prefill"),
-            "decode tok/s": with_interval("decode"),
-            "decode vs best": table["decode_vs_best"],
-            "first token s": table["first_token_s"].round(3),
-            "peak MiB": table["peak_mib"].round(),
-            "file MB": (table["file_bytes"] / 1e6).round(1),
-            "KL": table["kl"].round(3),
-            "throttled": table["throttled"],
-            "unbeaten": table["unbeaten"].map({True: "yes", False: "no"}),
-        }
-    )
-    return board.dropna(axis=1, how="all").reset_index(drop=True)
+    columns = {
+        "participant": table["participant"].replace("", None),
+        "model": table["model"].map(_short),
+        "device": table["device"],
+        "configuration": labels(table, ("participant", "device", *WORKLOAD)),
+        "prompt": table["prompt_length"].astype("Int64"),
+        "new": table["generation_length"].astype("Int64"),
+        "clients": table["concurrency"].astype("Int64"),
+        "samples": table["samples"],
+        "check": table["check"],
+        "prefill tok/s": with_interval("prefill"),
+        "decode tok/s": with_interval("decode"),
+        "decode vs best": table["decode_vs_best"],
+        "first token s": table["first_token_s"].round(3),
+        "peak MiB": table["peak_mib"].round(),
+        "file MB": (table["file_bytes"] / 1e6).round(1),
+        "KL": table["kl"].round(3),
+        "throttled": table["throttled"],
+        "unbeaten": table["unbeaten"].map({True: "yes", False: "no"}),
+    }
+    return pd.DataFrame(columns).dropna(axis=1, how="all").reset_index(drop=True)

@@ -1,28 +1,6 @@
 """Quantize a model once, then lower it to a `.pte` for each back end."""
 
-from nbhelpers.export.artifacts import (
-    control_for,
-    lower,
-    quantize,
-    source_model,
-    upstream_command,
-    with_recipe,
-)
+from nbhelpers.export.artifacts import control_for, lower, quantize, source_model, with_recipe
 from nbhelpers.export.foreign import adopt
 from nbhelpers.export.program import Program
-from nbhelpers.export.recipes import RECIPES, Options, estimate_parts, plan
-
-__all__ = [
-    "RECIPES",
-    "Options",
-    "Program",
-    "adopt",
-    "control_for",
-    "estimate_parts",
-    "lower",
-    "plan",
-    "quantize",
-    "source_model",
-    "upstream_command",
-    "with_recipe",
-]
+from nbhelpers.export.recipes import RECIPES, Options, estimate_parts, estimates, plan

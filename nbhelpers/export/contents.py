@@ -9,12 +9,9 @@ from executorch.backends.vulkan.serialization.vulkan_graph_serialize import (
     flatbuffer_to_vk_graph,
 )
 
-from nbhelpers._core import upstream
-from nbhelpers._core.console import shorten
-from nbhelpers._core.errors import CookbookError
+from nbhelpers._core import CookbookError, Json, shorten, upstream
 from nbhelpers.backends import BACKENDS, VULKAN
 from nbhelpers.export.recipes import LINEARS, REST, TABLE
-from nbhelpers.workspace import Json
 
 BACKEND_BY_ID = {backend.delegate_id: name for name, backend in BACKENDS.items()}
 
@@ -34,7 +31,9 @@ def read_contents(path: str | Path) -> Json:
     tokens, logits = (forward.values[i].val for i in (forward.inputs[0], forward.outputs[0]))
     sizes = _bytes_by_part(pte, forward, kernels, graphs)
     linears = [(g, call) for g in graphs for call in g.chain if "dq8ca" in call.name]
-    contents = {
+    widths = [graph.values[call.args[0]].value.dims[-1] for graph, call in linears]
+    specs = [spec for delegate in forward.delegates for spec in delegate.compile_specs]
+    return {
         "backends": sorted({BACKEND_BY_ID.get(d.id, d.id) for d in forward.delegates}),
         "metadata": {name: _constant(plan) for name, plan in plans.items()},
         "tokens_per_call": tokens.sizes[-1],
@@ -42,17 +41,10 @@ def read_contents(path: str | Path) -> Json:
         "partitions": len(forward.delegates),
         "gpu_operators": Counter(call.name for graph in graphs for call in graph.chain),
         "cpu_operators": Counter(f"{op.name}.{op.overload}".rstrip(".") for op, _ in kernels),
-        "narrowest_gpu_layer": min(
-            (graph.values[call.args[0]].value.dims[-1] for graph, call in linears), default=None
-        ),
-        "forces_fp16": any(
-            spec.key == "force_fp16" and any(spec.value)
-            for delegate in forward.delegates
-            for spec in delegate.compile_specs
-        ),
+        "narrowest_gpu_layer": min(widths, default=None),
+        "forces_fp16": any(spec.key == "force_fp16" and any(spec.value) for spec in specs),
         "bytes": {**sizes, REST: Path(path).stat().st_size - sum(sizes.values())},
     }
-    return {"contents": contents}
 
 
 def vulkan_graphs(pte: Any, plan: Any) -> list[Any]:
@@ -85,10 +77,8 @@ def _bytes_by_part(pte: Any, plan: Any, kernels: list[Any], graphs: list[Any]) -
                 if (constant := getattr(graph.values[index].value, "constant_id", -1)) >= 0:
                     part_by_key[graph.constants[constant].named_key] = part
     # XNNPACK's data is all linear layers, but for a few kilobytes in each block.
-    parts = {
-        id(data): (part_by_key.get(key, LINEARS), data) for key, data in pte.named_data.items()
-    }
-    for part, data in parts.values():
-        if part in sizes:
+    once = {id(data): (key, data) for key, data in pte.named_data.items()}
+    for key, data in once.values():
+        if (part := part_by_key.get(key, LINEARS)) in sizes:
             sizes[part] += len(data)
     return sizes

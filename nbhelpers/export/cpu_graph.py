@@ -5,26 +5,26 @@ eleven partitions. The `exact` graph has three, and upstream's logits bit for bi
 also delegates attention and the norms' means: one partition, and sums in another order.
 """
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from nbhelpers.export.layers import QuantizedLinear, embedding_layer
+from nbhelpers.export.layers import QuantizedLinear
 from nbhelpers.export.recipes import Options
 from nbhelpers.export.traced import Traced
 from nbhelpers.model.shape import Shape
-from nbhelpers.model.transformer import Position, rotary_angles
+from nbhelpers.model.transformer import Position, Weights, rotary_angles
 from nbhelpers.quantize.integers import Quantized
 
 
 class ExactCpuGraph(Traced):
     query_scale, head_axis, key_block = 1.0, 2, 1
 
-    def __init__(self, shape: Shape, stored: Mapping[str, Tensor], options: Options) -> None:
+    def __init__(self, shape: Shape, stored: Weights, options: Options) -> None:
         super().__init__(shape, stored, options)
-        self.embedding = embedding_layer(stored)
+        table, scales = stored["tok_embeddings.weight"], stored.get("tok_embeddings.scales")
+        self.table = nn.Buffer(table.float() if scales is None else table)
+        self.table_scales = None if scales is None else nn.Buffer(scales.float().squeeze(-1))
         self.linears = nn.ModuleList(
             QuantizedLinear(Quantized.load(stored, name), self.bias(name), dynamic=True)
             for name in self.linear_names
@@ -39,9 +39,8 @@ class ExactCpuGraph(Traced):
         self.keep("turn", torch.block_diag(*pairs))
         # One RoPE can serve all heads: it leaves the values alone, and scales the queries.
         self.stacks_rope = not shape.qk_norm and not shape.no_rope_interval
-        turned = torch.tensor([self.query_scale, 1, 0]).repeat_interleave(
-            torch.tensor(self.head_counts)
-        )
+        counts = torch.tensor(self.head_counts)
+        turned = torch.tensor([self.query_scale, 1, 0]).repeat_interleave(counts)
         self.turned = nn.Buffer(turned[:, None].clone())
         self.unturned = nn.Buffer((self.turned == 0).float())
 
@@ -49,7 +48,10 @@ class ExactCpuGraph(Traced):
         return (keys + self.key_block - 1) // self.key_block * self.key_block
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self.embedding(tokens)
+        if self.table_scales is None:
+            return functional.embedding(tokens, self.table)
+        look_up = torch.ops.quantized_decomposed.embedding_4bit.dtype
+        return look_up(self.table, self.table_scales, None, -8, 7, tokens, dtype=torch.float32)
 
     def linear(self, inputs: Tensor, name: str) -> Tensor:
         return self.linears[self.linear_names.index(name)](inputs)
@@ -71,12 +73,6 @@ class ExactCpuGraph(Traced):
     def _turned(self, heads: Tensor, position: Position) -> Tensor:
         return heads * position.cos + functional.linear(heads, self.kept("turn")) * position.sin
 
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, layer: int, position: Position
-    ) -> Tensor:
-        keys, values = self.remember(key, value, layer, position.start)
-        return torch.ops.llama.custom_sdpa(query, keys, values, position.start, None, 0, True)
-
 
 class TunedCpuGraph(ExactCpuGraph):
     head_axis = 0  # each head is a batch of its own, so that its keys lie together
@@ -84,7 +80,7 @@ class TunedCpuGraph(ExactCpuGraph):
     # the same to the bit, however the text before it was cut into calls.
     key_block = 64
 
-    def __init__(self, shape: Shape, stored: Mapping[str, Tensor], options: Options) -> None:
+    def __init__(self, shape: Shape, stored: Weights, options: Options) -> None:
         self.query_scale = shape.head_dim**-0.5
         super().__init__(shape, stored, options)
         self.positions = nn.Buffer(torch.arange(self.whole_blocks(options.context_length)).float())

@@ -2,25 +2,14 @@
 
 import re
 import shutil
-from functools import partial
 from pathlib import Path
 
-from nbhelpers._core.console import shorten
-from nbhelpers._core.errors import CookbookError
+from nbhelpers._core import CookbookError, Json, shorten
 from nbhelpers.backends import BACKENDS
 from nbhelpers.export.program import FILE_NAME, Program
 from nbhelpers.model import Tokenizer, import_tokenizer
 from nbhelpers.model.tokenizer_import import require_fit
-from nbhelpers.workspace import (
-    RECORD,
-    Artifact,
-    Json,
-    Workspace,
-    file_sha256,
-    read_json,
-    require_disk,
-    tool_versions,
-)
+from nbhelpers.workspace import RECORD, Artifact, Workspace, file_sha256, require_disk
 
 
 def adopt(workspace: Workspace, pte: str, tokenizer_file: str) -> Program:
@@ -30,45 +19,37 @@ def adopt(workspace: Workspace, pte: str, tokenizer_file: str) -> Program:
         raise CookbookError(f"There is no .pte at {pte}. Check the path.")
     content, home, recorded = file_sha256(path), path.resolve().parent, {}
     if home.parent.name == "programs" and (home / RECORD).is_file():  # in some workspace
-        (artifact := Artifact(home, read_json(home / RECORD))).verify()
+        (artifact := Artifact(home)).verify()
         recorded = artifact.facts
     for own in workspace.artifacts("programs"):
         if own.facts["recipe"] != "imported" and own.sha256(FILE_NAME) == content:
-            program = Program.open(workspace, workspace.relative(own.folder))
-            given = Path(tokenizer_file).expanduser() if tokenizer_file else program.tokenizer.path
+            program = Program.open(workspace, own.place)
+            given = Path(tokenizer_file or program.tokenizer.path).expanduser()
             if given.is_file() and file_sha256(given) == file_sha256(program.tokenizer.path):
                 return program
     if not tokenizer_file:
         raise CookbookError("With `pte`, also set `tokenizer` to its tokenizer.json or .model.")
     tokenizer = import_tokenizer(workspace, Path(tokenizer_file).expanduser())
-    folder = workspace.relative(tokenizer.artifact.folder)
-    facts = {"model": recorded.get("model", path.stem), "recipe": "imported", "tokenizer": folder}
+    facts = {"model": recorded.get("model", path.stem), "recipe": "imported"}
+    facts["tokenizer"] = tokenizer.artifact.place
 
-    def build(folder: Path) -> Json:
-        contents = workspace.in_worker("Reading", partial(_read, path.resolve()))["contents"]
-        if contents["forces_fp16"] and not contents["metadata"].get("fp16_is_safe"):
-            raise CookbookError(
-                f"{shorten(path)} was exported with --vulkan-force-fp16, which can give wrong text "
-                "with no error. Export it without that flag."
-            )
-        check_foreign(shorten(path), contents, tokenizer)
+    def job(folder: Path) -> Json:
+        from nbhelpers.export.contents import read_contents
+
+        check_foreign(shorten(path), contents := read_contents(path), tokenizer)
         require_disk(folder, path.stat().st_size, "A copy of the file")
         shutil.copyfile(path, folder / FILE_NAME)
         backend = next(name for name in BACKENDS if name in contents["backends"])
         return {**facts, "backend": backend, "contents": contents}
 
-    inputs = {**facts, "file": content, "tools": tool_versions("nbhelpers")}
-    return Program(workspace.make("programs", path.stem, inputs, build), tokenizer)
-
-
-def _read(path: Path) -> Json:
-    from nbhelpers.export.contents import read_contents
-
-    return read_contents(path)
+    inputs = {**facts, "file": content}
+    return Program(workspace.compute("programs", path.stem, inputs, "Reading", job), tokenizer)
 
 
 def check_foreign(name: str, contents: Json, tokenizer: Tokenizer) -> None:
     metadata = contents["metadata"]
+    if contents.get("forces_fp16") and not metadata.get("fp16_is_safe"):
+        raise CookbookError(f"{name} may give wrong text. Export it without --vulkan-force-fp16.")
     if not contents["backends"] or not set(contents["backends"]) <= set(BACKENDS):
         found = ", ".join(contents["backends"]) or "no back end"
         raise CookbookError(f"{name} is for {found}. Export it for Vulkan or XNNPACK.")

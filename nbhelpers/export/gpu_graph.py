@@ -8,32 +8,37 @@ A GPU pays for each dispatch, and upstream's graph has 31 in each block's decode
   skips a dispatch that has nothing to do.
 """
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from executorch.backends.vulkan.patterns.quantized_linear import compute_per_group_sums
 from executorch.backends.vulkan.patterns.weight_packing_utils import pack_4bit_weight_tensor
 from torch import Tensor
-from torch.fx.passes.infra.pass_base import PassBase, PassResult
 from torch.nn import functional
 
 from nbhelpers._core import upstream
-from nbhelpers.export.layers import EDGE, add_node
+from nbhelpers.export.layers import EDGE, add_node, scale_choice
 from nbhelpers.export.recipes import Options
 from nbhelpers.export.traced import Traced
 from nbhelpers.model.shape import Shape
-from nbhelpers.model.transformer import Position, rotary_angles
+from nbhelpers.model.transformer import Position, Weights, rotary_angles
 from nbhelpers.quantize.integers import FREQUENT, TO_EMBEDDING, Quantized
 
 VULKAN = upstream.vulkan_operators()
 ROWS_PER_TILE = 8
 # A rotated, normed channel is as good as a standard normal draw: 1 in 150,000 lies beyond this.
 NORMED_LIMIT = 4.5
+# Each of the first `tokens` tokens' scale and zero point. It is opaque at first, because the
+# exporter assumes two tokens or more, and would drop the slice as one that does nothing.
+torch.library.define("nbhelpers::input_scales", "(Tensor x, SymInt tokens) -> (Tensor, Tensor)")
+torch.library.register_fake(
+    "nbhelpers::input_scales",
+    lambda x, _: (x.new_empty(x.shape[:2]), x.new_empty(x.shape[:2], dtype=torch.int8)),
+)
 
 
 class GpuGraph(Traced):
-    def __init__(self, shape: Shape, stored: Mapping[str, Tensor], options: Options) -> None:
+    def __init__(self, shape: Shape, stored: Weights, options: Options) -> None:
         super().__init__(shape, stored, options)
         self.chunk, self.rotated = options.gpu_prefill_chunk, options.rounding == "gptq"
         self.keep_caches(1, options.context_length, shape.n_kv_heads, shape.head_dim)
@@ -81,15 +86,12 @@ class GpuGraph(Traced):
 
     def rows(self, name: str, tokens: Tensor) -> Tensor:
         table, scales = self.kept(f"{name}.weight"), self.kept(f"{name}.row_scales")
-        return VULKAN.embedding_q4gsw(
-            table, scales, self.shape.dim // scales.shape[1], tokens, True
-        )
+        group = self.shape.dim // scales.shape[1]
+        return VULKAN.embedding_q4gsw(table, scales, group, tokens, True)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits = super().logits(hidden)
-        return (
-            logits[:, : self.shape.vocab_size] if self.shape.vocab_size % ROWS_PER_TILE else logits
-        )
+        logits, count = super().logits(hidden), self.shape.vocab_size
+        return logits[:, :count] if count % ROWS_PER_TILE else logits
 
     def read(self, hidden: Tensor, norm: str, *names: str) -> list[Tensor]:
         inputs = self.norm(hidden, norm)
@@ -101,17 +103,17 @@ class GpuGraph(Traced):
         return self._multiply(inputs, name, self._measure(inputs))
 
     def _measure(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        if inputs.dim() == 2 or not self.options.mode.rounds_inputs:  # nothing will read them
+        if inputs.dim() == 2 or not self.options.rounds_inputs:  # nothing will read them
             return self.kept("zeros"), self.kept("zeros")
-        length = inputs.shape[1]
-        return input_scales(inputs, length * ((length + self.chunk - 2) // self.chunk))
+        is_prefill = (inputs.shape[1] + self.chunk - 2) // self.chunk  # 0 for one token, else 1
+        return torch.ops.nbhelpers.input_scales(inputs, inputs.shape[1] * is_prefill)
 
     def _multiply(self, inputs: Tensor, name: str, input_scales: tuple[Tensor, Tensor]) -> Tensor:
         weight, sums, scales, bias = (
             self.kept(f"{name}.{kind}") for kind in ("weight", "sums", "scales", "bias")
         )
         rest = scales, inputs.shape[-1] // len(scales), bias
-        if self.options.mode.rounds_inputs:
+        if self.options.rounds_inputs:
             return VULKAN.linear_dq8ca_q4gsw(inputs, *input_scales, weight, sums, *rest)
         return VULKAN.linear_q4gsw(inputs, weight, *rest)
 
@@ -124,38 +126,9 @@ class GpuGraph(Traced):
     def rotate(self, query: Tensor, key: Tensor, position: Position) -> tuple[Tensor, Tensor]:
         return VULKAN.apply_rotary_emb(query, key, position.cos, position.sin)
 
-    def attend(
-        self, query: Tensor, key: Tensor, value: Tensor, layer: int, position: Position
-    ) -> Tensor:
-        keys, values = self.remember(key, value, layer, position.start)
-        return torch.ops.llama.custom_sdpa(query, keys, values, position.start, None, 0, True)
 
-
-@torch.library.custom_op("nbhelpers::input_scales", mutates_args=())
-def input_scales(inputs: Tensor, tokens: int) -> tuple[Tensor, Tensor]:
-    """Each of the first `tokens` tokens' scale and zero point.
-
-    It is opaque at first, because the exporter assumes two tokens or more, and would drop the
-    slice as one that does nothing.
-    """
-    raise NotImplementedError("This operator only stands in while a graph is traced.")
-
-
-@input_scales.register_fake
-def _scale_shapes(inputs: Tensor, _tokens: int) -> tuple[Tensor, Tensor]:
-    return inputs.new_empty(inputs.shape[:2]), inputs.new_empty(inputs.shape[:2], dtype=torch.int8)
-
-
-class SpellOutInputScales(PassBase):
-    def call(self, graph_module: torch.fx.GraphModule) -> PassResult:
-        graph, opaque = graph_module.graph, EDGE.nbhelpers.input_scales.default
-        for node in graph.find_nodes(op="call_function", target=opaque):
-            inputs, tokens = node.args
-            floats: Any = inputs.meta["val"]
-            with graph.inserting_before(node):
-                first = add_node(node, EDGE.aten.slice_copy.Tensor, floats, inputs, 1, 0, tokens)
-            node.target = EDGE.torchao.choose_qparams_affine.default
-            per_token, int8 = [1, 1, floats.shape[-1]], (torch.int8, -128, 127)
-            node.args = (first, "ASYMMETRIC", per_token, *int8, None, None, torch.int8)
-        graph_module.recompile()
-        return PassResult(graph_module, True)
+def input_scale_nodes(node: Any) -> torch.fx.Node:
+    inputs, tokens = node.args
+    first = add_node(node, EDGE.aten.slice_copy.Tensor, inputs.meta["val"], inputs, 1, 0, tokens)
+    choose = EDGE.torchao.choose_qparams_affine.default
+    return add_node(node, choose, node.meta["val"], *scale_choice(first))

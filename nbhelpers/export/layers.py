@@ -6,36 +6,25 @@ torchao's operators, which the back ends recognise, only just before partitionin
 """
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx.passes.infra.pass_base import PassBase, PassResult
+from torch.fx.passes.infra.pass_base import PassResult
 
 from nbhelpers._core import upstream
 from nbhelpers.quantize.integers import Quantized
 
 EDGE = upstream.edge_operators()
-
-
-@torch.library.custom_op("nbhelpers::quantized_linear", mutates_args=())
-def quantized_linear(
-    inputs: Tensor,
-    integers: Tensor,
-    scales: Tensor,
-    zeros: Tensor,
-    bias: Tensor | None,
-    bits: int,
-    dynamic: bool,
-) -> Tensor:
-    raise NotImplementedError("This operator only stands in while a graph is traced.")
-
-
-@quantized_linear.register_fake
-def _result_shape(inputs: Tensor, integers: Tensor, *_: Any) -> Tensor:
-    return inputs.new_empty((*inputs.shape[:-1], integers.shape[0]))
+INT8 = torch.int8, -128, 127
+torch.library.define(
+    "nbhelpers::linear", "(Tensor x, Tensor[] w, Tensor? bias, int bits, bool dynamic) -> Tensor"
+)
+torch.library.register_fake(
+    "nbhelpers::linear", lambda x, w, *_: x.new_empty((*x.shape[:-1], len(w[0])))
+)
 
 
 class QuantizedLinear(nn.Module):
@@ -44,52 +33,24 @@ class QuantizedLinear(nn.Module):
     def __init__(self, weight: Quantized, bias: Tensor | None, dynamic: bool) -> None:
         super().__init__()
         self.bits, self.dynamic = weight.bits, dynamic
-        self.integers = nn.Parameter(weight.integers, requires_grad=False)
-        self.scales = nn.Parameter(weight.scales, requires_grad=False)
-        zeros = torch.zeros_like(weight.scales, dtype=torch.int8)
-        self.zeros = nn.Parameter(zeros, requires_grad=False)
+        parts = weight.integers, weight.scales, torch.zeros_like(weight.scales, dtype=torch.int8)
+        self.weight = nn.ParameterList(nn.Parameter(part, requires_grad=False) for part in parts)
         self.bias = None if bias is None else nn.Parameter(bias.float(), requires_grad=False)
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return quantized_linear(
-            inputs, self.integers, self.scales, self.zeros, self.bias, self.bits, self.dynamic
+        return torch.ops.nbhelpers.linear(
+            inputs, [*self.weight], self.bias, self.bits, self.dynamic
         )
 
 
-def embedding_layer(stored: Mapping[str, Tensor]) -> nn.Module:
-    table, scales = stored["tok_embeddings.weight"], stored.get("tok_embeddings.scales")
-    if scales is None:
-        return nn.Embedding.from_pretrained(table.float())
-    return QuantizedEmbedding(table, scales)
-
-
-class QuantizedEmbedding(nn.Module):
-    def __init__(self, packed: Tensor, scales: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("weight", packed)
-        self.register_buffer("scales", scales.float().squeeze(-1))
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        return torch.ops.quantized_decomposed.embedding_4bit.dtype(
-            self.weight, self.scales, None, -8, 7, tokens, dtype=torch.float32
-        )
-
-
-class SpellOutQuantizedLinears(PassBase):
-    """Replace each opaque operator with the nodes that upstream's exporter has in its place."""
-
-    def __init__(self, flatten: bool) -> None:
-        self.flatten = flatten
-
-    def call(self, graph_module: torch.fx.GraphModule) -> PassResult:
-        graph = graph_module.graph
-        for node in list(graph.nodes):
-            if node.target == EDGE.nbhelpers.quantized_linear.default:
-                with graph.inserting_before(node):
-                    node.replace_all_uses_with(_spelled_out(node, self.flatten))
-                graph.erase_node(node)
-        graph_module.recompile()
-        return PassResult(graph_module, True)
+def spelled_out(opaque: Any, rewrite: Callable[[Any], Any], module: Any) -> PassResult:
+    """A pass that replaces each use of an opaque operator with the nodes that `rewrite` adds."""
+    for node in module.graph.find_nodes(op="call_function", target=opaque.default):
+        with module.graph.inserting_before(node):
+            node.replace_all_uses_with(rewrite(node))
+        module.graph.erase_node(node)
+    module.recompile()
+    return PassResult(module, True)
 
 
 def add_node(beside: Any, target: Any, value: Any, *arguments: Any) -> torch.fx.Node:
@@ -98,25 +59,25 @@ def add_node(beside: Any, target: Any, value: Any, *arguments: Any) -> torch.fx.
     return added
 
 
-def _spelled_out(node: Any, flatten: bool) -> torch.fx.Node:
+def scale_choice(inputs: Any) -> tuple[Any, ...]:
+    """The arguments with which `choose_qparams_affine` measures each token of a node."""
+    *tokens, width = inputs.meta["val"].shape
+    return inputs, "ASYMMETRIC", [1] * len(tokens) + [width], *INT8, None, None, torch.int8
+
+
+def linear_nodes(node: Any, flatten: bool = False) -> torch.fx.Node:
+    """What upstream's exporter has in the place of our opaque `linear`."""
     add, torchao = partial(add_node, node), EDGE.torchao
-    inputs, integers, scales, zeros, bias, bits, dynamic = node.args
+    inputs, (integers, scales, zeros), bias, bits, dynamic = node.args
     if dynamic:
-        floats = inputs.meta["val"]
-        token, int8 = [1] * (floats.dim() - 1) + [floats.shape[-1]], (torch.int8, -128, 127)
+        floats, choice = inputs.meta["val"], scale_choice(inputs)
         per_token = floats.shape[:-1]
         values = floats.new_empty(per_token), floats.new_empty(per_token, dtype=torch.int8)
-        chosen = add(
-            torchao.choose_qparams_affine.default,
-            values,
-            *(inputs, "ASYMMETRIC", token, *int8, None, None, torch.int8),
-        )
-        how = (token, *(add(operator.getitem, values[i], chosen, i) for i in (0, 1)), *int8)
+        chosen = add(torchao.choose_qparams_affine.default, values, *choice)
+        how = (choice[2], *(add(operator.getitem, values[i], chosen, i) for i in (0, 1)), *INT8)
         as_int8 = floats.new_empty(floats.shape, dtype=torch.int8)
         inputs = add(torchao.quantize_affine.default, as_int8, inputs, *how)
-        inputs = add(
-            torchao.dequantize_affine.default, floats.new_empty(floats.shape), inputs, *how
-        )
+        inputs = add(torchao.dequantize_affine.default, as_int8.float(), inputs, *how)
     stored = integers.meta["val"]
     group, limit = [1, stored.shape[1] // scales.meta["val"].shape[1]], 2 ** (bits - 1)
     weight = add(

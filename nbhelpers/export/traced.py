@@ -1,6 +1,5 @@
 """What both back ends' graphs share: the transformer with a runner's interface."""
 
-from collections.abc import Mapping
 from typing import cast
 
 import torch
@@ -8,6 +7,7 @@ from torch import Tensor, nn
 
 from nbhelpers.export.recipes import Options
 from nbhelpers.model.shape import Shape
+from nbhelpers.model.transformer import Position, Weights
 from nbhelpers.quantize.integers import FREQUENT, Rounded
 
 STACKED = ("attention.wqkv", "attention.wo", *(f"feed_forward.w{i}" for i in (1, 3, 2)))
@@ -16,7 +16,7 @@ STACKED = ("attention.wqkv", "attention.wo", *(f"feed_forward.w{i}" for i in (1,
 class Traced(Rounded):
     """`torch.export` stores only registered tensors, so each is `keep`t before tracing begins."""
 
-    def __init__(self, shape: Shape, stored: Mapping[str, Tensor], options: Options) -> None:
+    def __init__(self, shape: Shape, stored: Weights, options: Options) -> None:
         super().__init__(shape, stored)
         self.options = options
         self.linear_names = [f"layers.{i}.{n}" for i in range(shape.n_layers) for n in STACKED]
@@ -46,6 +46,12 @@ class Traced(Rounded):
 
     def gain(self, name: str) -> Tensor:
         return self.kept(f"{name}.weight")
+
+    def attend(
+        self, query: Tensor, key: Tensor, value: Tensor, layer: int, position: Position
+    ) -> Tensor:
+        keys, values = self.remember(key, value, layer, position.start)
+        return torch.ops.llama.custom_sdpa(query, keys, values, position.start, None, 0, True)
 
     def remember(self, key: Tensor, value: Tensor, layer: int, start: int) -> tuple[Tensor, Tensor]:
         """Put new keys and values in the KV cache, and return the whole of it."""

@@ -1,24 +1,19 @@
 """Upstream's Llama around our integers: the Vulkan graph of the recipe `tutorial`."""
 
-from collections.abc import Mapping
-
 import torch
 from executorch.examples.models.llama.llama_transformer import construct_transformer
 from executorch.examples.models.llama.model_args import ModelArgs
-from executorch.examples.models.llama.source_transformation.custom_kv_cache import (
-    replace_kv_cache_with_custom_kv_cache,
-)
-from executorch.examples.models.llama.source_transformation.sdpa import replace_sdpa_with_custom_op
+from executorch.examples.models.llama.source_transformation import custom_kv_cache, sdpa
 from torch import Tensor, nn
 
-from nbhelpers.export.layers import QuantizedLinear, embedding_layer
+from nbhelpers.export.layers import QuantizedLinear
 from nbhelpers.export.recipes import Options
 from nbhelpers.model.shape import Shape
-from nbhelpers.model.transformer import rotary_angles
+from nbhelpers.model.transformer import Weights, rotary_angles
 from nbhelpers.quantize.integers import Quantized
 
 
-def upstream_llama(shape: Shape, stored: Mapping[str, Tensor], options: Options) -> nn.Module:
+def upstream_llama(shape: Shape, stored: Weights, options: Options) -> nn.Module:
     """Built here to keep clear of upstream's loader, which changes its behaviour with the
     checkpoint's path and overrides the RoPE scale by the model's name.
     """
@@ -33,14 +28,14 @@ def upstream_llama(shape: Shape, stored: Mapping[str, Tensor], options: Options)
     )
     with torch.device("meta"):
         llama = construct_transformer(arguments)
-    llama.tok_embeddings = embedding_layer(stored)
+    llama.tok_embeddings = nn.Embedding.from_pretrained(stored["tok_embeddings.weight"].float())
     for name in (key.removesuffix(".weight") for key in stored if key.endswith(".weight")):
         if "norm" in name:
             gain = stored[f"{name}.weight"].float()
             llama.get_submodule(name).weight = nn.Parameter(gain, requires_grad=False)
         elif name != "tok_embeddings":
             weight, bias = Quantized.load(stored, name), stored.get(f"{name}.bias")
-            layer = QuantizedLinear(weight.padded(4), bias, options.mode.rounds_inputs)
+            layer = QuantizedLinear(weight.padded(4), bias, options.rounds_inputs)
             llama.set_submodule(name, layer)
     if shape.vocab_size % 4:  # its pass for quantized layers fails on any other count of rows
         llama.output.register_forward_hook(lambda _, __, logits: logits[:, : shape.vocab_size])
@@ -48,7 +43,8 @@ def upstream_llama(shape: Shape, stored: Mapping[str, Tensor], options: Options)
         llama.layers[index].attention.rope = _NoRope()
     angles = rotary_angles(shape, options.context_length)
     llama.rope.freqs_cos, llama.rope.freqs_sin = angles.cos(), angles.sin()
-    return replace_kv_cache_with_custom_kv_cache(replace_sdpa_with_custom_op(llama)).eval()
+    llama = sdpa.replace_sdpa_with_custom_op(llama)
+    return custom_kv_cache.replace_kv_cache_with_custom_kv_cache(llama).eval()
 
 
 class _NoRope(nn.Module):

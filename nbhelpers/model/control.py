@@ -14,7 +14,7 @@ from typing import Any
 BREAK = "\u200b\u2060"  # a zero-width space and a word joiner
 
 
-def render_as_text(render: Callable[..., str], inputs: list[Any], controls: Sequence[str]) -> str:
+def render_as_text(render: Callable[..., str], controls: Sequence[str], *inputs: Any) -> str:
     """`render(*inputs)`, with every control token that starts in the inputs broken.
 
     A template may join or edit strings, and so make a token of pieces. Therefore each character

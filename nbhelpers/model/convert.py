@@ -9,12 +9,11 @@ from typing import Any
 import torch
 from torch.nn.utils import parametrize
 
-from nbhelpers._core.errors import CookbookError
-from nbhelpers._core.worker import advance
-from nbhelpers.model import transformer
-from nbhelpers.model.shape import SHORTEST_CONTEXT, Shape
+from nbhelpers._core import CookbookError, advance
+from nbhelpers.model.shape import HF_KEYS, SHORTEST_CONTEXT, Shape
 from nbhelpers.model.source import META_WEIGHTS, Checkpoint, not_whole
 from nbhelpers.model.staging import staged
+from nbhelpers.model.transformer import Transformer
 from nbhelpers.workspace import Json, require_disk
 
 Weights = dict[str, torch.Tensor]
@@ -76,7 +75,7 @@ def check_logits(theirs: Any, shape: Shape, weights: Weights) -> Json:
     draw = torch.Generator().manual_seed(0)
     tokens = torch.randint(shape.vocab_size, (1, SHORTEST_CONTEXT), generator=draw)
     expected = theirs(tokens, use_cache=False).logits
-    ours = transformer.final_hidden(shape, weights, tokens) @ weights["output.weight"].float().T
+    ours = Transformer(shape, weights).all_logits(tokens)
     difference, largest = float((ours - expected).abs().max()), float(expected.abs().max())
     if not difference <= TOLERANCE * largest:
         raise CookbookError(
@@ -115,14 +114,8 @@ def _load(checkpoint: Checkpoint, shape: Shape) -> Any:
     with checkpoint.opened() as folder:
         if checkpoint.is_meta:
             config = LlamaConfig(
-                hidden_size=shape.dim,
-                num_hidden_layers=shape.n_layers,
-                num_attention_heads=shape.n_heads,
-                num_key_value_heads=shape.n_kv_heads,
+                **{key: getattr(shape, name) for name, key in HF_KEYS.items()},
                 head_dim=shape.head_dim,
-                intermediate_size=shape.hidden_dim,
-                vocab_size=shape.vocab_size,
-                rms_norm_eps=shape.norm_eps,
                 max_position_embeddings=shape.max_context or 8192,
                 rope_parameters={"rope_theta": shape.rope_theta, **(shape.rope_scaling or {})},
             )

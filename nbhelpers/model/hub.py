@@ -7,8 +7,7 @@ from pathlib import Path
 import huggingface_hub as hub
 from huggingface_hub.errors import HfHubHTTPError
 
-from nbhelpers._core.console import Progress
-from nbhelpers._core.errors import CookbookError
+from nbhelpers._core import CookbookError, Json, Progress
 from nbhelpers.model.tokenizer_import import TOKENIZER_FILES, VOCABULARY_FILES
 
 SAFETENSORS = ("model*.safetensors", "model.safetensors.index.json", "adapter_model.safetensors")
@@ -30,17 +29,12 @@ def download(repo_id: str, *, weights: bool, revision: str | None = None) -> Pat
         unreachable = error
 
     def fetch(*patterns: str, shown: bool = False) -> Path:
+        options: Json = {"revision": revision, "local_files_only": bool(unreachable)}
+        options["tqdm_class"] = Progress if shown else _Silent
         try:
-            folder = hub.snapshot_download(
-                repo_id,
-                revision=revision,
-                allow_patterns=list(patterns),
-                local_files_only=bool(unreachable),
-                tqdm_class=Progress if shown else _Silent,
-            )
+            return Path(hub.snapshot_download(repo_id, allow_patterns=list(patterns), **options))
         except Exception as error:  # `from None`: the Hub's exceptions quote request details
             raise CookbookError(_explain(repo_id, error, unreachable)) from None
-        return Path(str(folder))
 
     folder = fetch("adapter_config.json", *set(TOKENIZER_FILES) - set(VOCABULARY_FILES))
     if not (folder / "tokenizer.json").is_file():

@@ -1,15 +1,23 @@
 """A model's dimensions, read from Meta's `params.json` or a Hugging Face `config.json`."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-from nbhelpers._core.errors import CookbookError
-from nbhelpers._core.textfile import read_json_object
+from nbhelpers._core import CookbookError, Json, read_json_object
 
 # Meta's params.json says that RoPE is scaled but not by how much. The width tells the release.
 META_ROPE_FACTOR_BY_WIDTH = {2048: 32, 3072: 32, 4096: 8, 8192: 8}
+HF_KEYS = {  # what config.json calls the fields of a Shape
+    "dim": "hidden_size",
+    "n_layers": "num_hidden_layers",
+    "n_heads": "num_attention_heads",
+    "n_kv_heads": "num_key_value_heads",
+    "hidden_dim": "intermediate_size",
+    "vocab_size": "vocab_size",
+    "norm_eps": "rms_norm_eps",
+}
 ARCHITECTURES = ("llama", "mistral", "qwen2", "qwen3", "smollm3")  # as config.json's model_type
 SHORTEST_CONTEXT = 64  # less would not hold a chat prompt and its answer
 
@@ -25,7 +33,7 @@ class Shape:
     vocab_size: int
     norm_eps: float
     rope_theta: float
-    rope_scaling: dict[str, Any] | None = None  # in Hugging Face's terms
+    rope_scaling: Json | None = None  # in Hugging Face's terms
     qkv_bias: bool = False  # Qwen2
     qk_norm: bool = False  # Qwen3: RMSNorm on each head's queries and keys, before RoPE
     no_rope_interval: int = 0  # SmolLM3: every nth block has no RoPE
@@ -91,7 +99,7 @@ class Shape:
     def kv_cache_bytes(self, context_length: int) -> int:
         return 2 * self.n_layers * context_length * self.n_kv_heads * self.head_dim * 4
 
-    def upstream_params(self) -> dict[str, Any]:
+    def upstream_params(self) -> Json:
         """The `params.json` of ExecuTorch's Llama, which has no blocks without RoPE."""
         params = dict(list(vars(self).items())[:9])  # the fields up to rope_theta
         params |= {"attention_qkv_bias": True} if self.qkv_bias else {}
@@ -101,7 +109,7 @@ class Shape:
         return params
 
 
-def from_meta_params(params: dict[str, Any]) -> Shape:
+def from_meta_params(params: Json) -> Shape:
     if foreign := {"quantization_args", "lora_args", "moe_args", "vision_chunk_size"} & {*params}:
         raise CookbookError(
             f"params.json has {', '.join(sorted(foreign))}, so this is not a plain text Llama. "
@@ -123,13 +131,9 @@ def from_meta_params(params: dict[str, Any]) -> Shape:
                 "params.json turns scaled RoPE on without saying by how much. Add "
                 '"rope_scale_factor": 32 for a Llama 3.2 model, or 8 for Llama 3.1.'
             )
-        scaling = {
-            "rope_type": "llama3",
-            "factor": factor,
-            "low_freq_factor": 1,
-            "high_freq_factor": params.get("high_freq_factor", 4),
-            "original_max_position_embeddings": 8192,
-        }
+        scaling = {"rope_type": "llama3", "factor": factor, "low_freq_factor": 1}
+        scaling["high_freq_factor"] = params.get("high_freq_factor", 4)
+        scaling["original_max_position_embeddings"] = 8192
     return Shape(
         dim=dim,
         n_layers=n_layers,
@@ -166,16 +170,10 @@ def from_hf_config(folder: Path) -> Shape:
         limits["sliding_window"] = window
     for name in (name for name in limits if limits[name] < SHORTEST_CONTEXT):
         raise _unsupported(f"{name} is only {limits[name]} tokens")
-    dim, n_heads = config.hidden_size, config.num_attention_heads
+    sizes = {name: getattr(config, key) for name, key in HF_KEYS.items()}
     return Shape(
-        dim=dim,
-        n_layers=config.num_hidden_layers,
-        n_heads=n_heads,
-        n_kv_heads=config.num_key_value_heads,
-        head_dim=getattr(config, "head_dim", None) or dim // n_heads,
-        hidden_dim=config.intermediate_size,
-        vocab_size=config.vocab_size,
-        norm_eps=config.rms_norm_eps,
+        **sizes,
+        head_dim=getattr(config, "head_dim", None) or sizes["dim"] // sizes["n_heads"],
         rope_theta=float(theta),
         rope_scaling=None if rule == "default" else rope,
         qkv_bias=kind == "qwen2",
@@ -193,22 +191,12 @@ def _unsupported(what: str) -> CookbookError:
     )
 
 
-def _llama_3_2(dim: int, n_layers: int, n_heads: int, ffn_dim_multiplier: float) -> Shape:
-    shared = {"n_kv_heads": 8, "vocab_size": 128256, "rope_theta": 500000, "use_scaled_rope": True}
-    sizes = {"dim": dim, "n_layers": n_layers, "n_heads": n_heads}
-    shape = from_meta_params({**shared, **sizes, "ffn_dim_multiplier": ffn_dim_multiplier})
-    return replace(shape, tied=True)
-
-
-def _smollm2(dim: int, n_layers: int, n_heads: int, n_kv_heads: int, hidden_dim: int) -> Shape:
-    shape = Shape(dim, n_layers, n_heads, n_kv_heads, 64, hidden_dim, 49152, 1e-5, 1e5)
-    return replace(shape, tied=True, max_context=8192)
-
-
 # For estimates only, so that a model can be sized before its licence is accepted.
+_SMOLLM2 = partial(Shape, vocab_size=49152, norm_eps=1e-5, rope_theta=1e5, max_context=8192)
+_LLAMA_3_2 = partial(Shape, vocab_size=128256, norm_eps=1e-5, rope_theta=5e5, max_context=131072)
 KNOWN_SHAPES = {
-    "HuggingFaceTB/SmolLM2-135M-Instruct": _smollm2(576, 30, 9, 3, 1536),
-    "HuggingFaceTB/SmolLM2-360M-Instruct": _smollm2(960, 32, 15, 5, 2560),
-    "meta-llama/Llama-3.2-1B-Instruct": _llama_3_2(2048, 16, 32, 1.5),
-    "meta-llama/Llama-3.2-3B-Instruct": _llama_3_2(3072, 28, 24, 1.0),
+    "HuggingFaceTB/SmolLM2-135M-Instruct": _SMOLLM2(576, 30, 9, 3, 64, 1536, tied=True),
+    "HuggingFaceTB/SmolLM2-360M-Instruct": _SMOLLM2(960, 32, 15, 5, 64, 2560, tied=True),
+    "meta-llama/Llama-3.2-1B-Instruct": _LLAMA_3_2(2048, 16, 32, 8, 64, 8192, tied=True),
+    "meta-llama/Llama-3.2-3B-Instruct": _LLAMA_3_2(3072, 28, 24, 8, 128, 8192, tied=True),
 }

@@ -1,16 +1,15 @@
 """A model as its maker saved it: in Meta's layout or Hugging Face's, perhaps with an adapter."""
 
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import yaml
 from huggingface_hub import metadata_load
 from safetensors import SafetensorError, safe_open
 
-from nbhelpers._core.console import shorten
-from nbhelpers._core.errors import CookbookError
-from nbhelpers._core.textfile import read_json_object
+from nbhelpers._core import CookbookError, read_json_object, shorten
 from nbhelpers.model import hub
 from nbhelpers.model.shape import Shape, from_hf_config, from_meta_params
 from nbhelpers.model.staging import staged
@@ -19,8 +18,7 @@ from nbhelpers.model.tokenizer_import import TOKENIZER_FILES, VOCABULARY_FILES
 META_WEIGHTS, ADAPTER_CONFIG = "consolidated.00.pth", "adapter_config.json"
 
 
-@dataclass(frozen=True)
-class Checkpoint:
+class Checkpoint(NamedTuple):
     name: str
     folder: Path
     adapter: Path | None = None

@@ -9,7 +9,6 @@ The runner's C++ does not split text as other tokenizers do, SentencePiece's amo
 those it gets a vocabulary whose words are the ids, and reads and writes `1 450 7483 `.
 """
 
-import re
 from collections.abc import Iterable
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -25,13 +24,6 @@ _BYTE_BY_CHARACTER = {chr(byte): bytes([byte]) for byte in _PRINTABLE} | {
 
 def to_bytes(spelled: str) -> bytes:
     return b"".join(_BYTE_BY_CHARACTER.get(char) or char.encode() for char in spelled)
-
-
-def token_bytes(token: str, is_byte_level: bool) -> bytes:
-    if is_byte_level:
-        return to_bytes(token)
-    byte = re.fullmatch("<0x([0-9A-F]{2})>", token)
-    return bytes.fromhex(byte[1]) if byte else token.replace("▁", " ").encode()
 
 
 def of_ids(ids: Iterable[int]) -> str:

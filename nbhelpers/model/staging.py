@@ -6,9 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
-from nbhelpers._core.console import shorten
-from nbhelpers._core.errors import CookbookError
-from nbhelpers._core.textfile import read_json_object, read_text
+from nbhelpers._core import CookbookError, read_json_object, read_text, shorten
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from typing import Any
 import jinja2
 import tokenizers
 
-from nbhelpers._core.errors import CookbookError, unknown_name
+from nbhelpers._core import CookbookError, Json, require_known
 from nbhelpers.model import control, spelling
 from nbhelpers.workspace import Artifact
 
@@ -24,6 +24,7 @@ os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
 
 Messages = Sequence[Mapping[str, Any]]
+Cases = list[tuple[list[int], list[int]]]  # each the tokens of a prompt, and those that follow it
 HOST_FILE, RUNNER_FILE = "host_tokenizer.json", "runner_tokenizer.json"
 ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 # A base model has no chat format: it continues whatever text it is given.
@@ -48,6 +49,9 @@ class Tokenizer:
         self.thinking: bool = facts.get("thinking", False)
         self.is_byte_level: bool = facts["is_byte_level"]
         self.runner_reads_ids: bool = facts.get("runner_reads_ids", False)
+        # What a `.pte` tells its runner.
+        self.metadata: Json = {"append_eos_to_prompt": 0, "get_eos_ids": self.eos_ids}
+        self.metadata |= {} if self.bos_id is None else {"get_bos_id": self.bos_id}
 
     @cached_property
     def backend(self) -> tokenizers.Tokenizer:
@@ -75,7 +79,11 @@ class Tokenizer:
 
     def piece(self, token: int) -> bytes:
         """The bytes that one token stands for, which may be part of a character."""
-        return spelling.token_bytes(self.backend.id_to_token(token) or "", self.is_byte_level)
+        text = self.backend.id_to_token(token) or ""
+        if self.is_byte_level:
+            return spelling.to_bytes(text)
+        byte = re.fullmatch("<0x([0-9A-F]{2})>", text)
+        return bytes.fromhex(byte[1]) if byte else text.replace("▁", " ").encode()
 
     def for_runner(self, prompt: str) -> str:
         """What goes into the runner's prompt file: see `spelling`."""
@@ -90,19 +98,12 @@ class Tokenizer:
         if isinstance(conversation, str):
             conversation = [{"role": "user", "content": conversation}]
         for message in conversation:  # some templates spell a control token with the role
-            if message.get("role") not in ROLES:
-                raise unknown_name("role", str(message.get("role")), ROLES)
-        render = partial(
-            self._renderer.apply_chat_template,
-            tokenize=False,
-            add_generation_prompt=True,
-            enable_thinking=self.thinking,
-            **self.artifact.facts["named_tokens"],
-        )
+            require_known("role", str(message.get("role")), ROLES)
+        options = {"add_generation_prompt": True, "enable_thinking": self.thinking}
+        options |= self.artifact.facts["named_tokens"]
+        render = partial(self._renderer.apply_chat_template, tokenize=False, **options)
         try:
-            text = control.render_as_text(
-                render, [conversation, tools or None], self.control_tokens
-            )
+            text = control.render_as_text(render, self.control_tokens, conversation, tools or None)
         except (jinja2.TemplateError, TypeError, ValueError) as error:
             raise CookbookError(f"The chat template refused these messages: {error}") from error
         return text if self.has_chat_template else self.plain_prompt(text)

@@ -1,18 +1,15 @@
 """Bring a tokenizer into the workspace, as `transformers` reads it."""
 
-import base64
 import json
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import tokenizers
 
-from nbhelpers._core import process
-from nbhelpers._core.console import shorten
-from nbhelpers._core.errors import CookbookError
-from nbhelpers._core.textfile import read_json_object
+from nbhelpers._core import CookbookError, process, read_json_object, shorten
 from nbhelpers.model import control, spelling
 from nbhelpers.model.staging import staged
 from nbhelpers.model.tokenizer import HOST_FILE, RUNNER_FILE, Tokenizer
@@ -46,7 +43,7 @@ print(tokenizer.encode(sys.argv[2], 0, 0))
 
 
 def import_tokenizer(
-    workspace: Workspace, path: Path, *, thinking: bool = False, rows: int | None = None
+    workspace: Workspace, path: Path, thinking: bool = False, rows: int | None = None
 ) -> Tokenizer:
     """`path` is one of the tokenizer's files. Added tokens beyond the weights' `rows` are text."""
     if not path.is_file():
@@ -61,8 +58,8 @@ def import_tokenizer(
         from transformers import AutoTokenizer
 
         with staged(files, path) as source:
-            load = AutoTokenizer.from_pretrained
-            theirs = _from_tiktoken(path) if is_meta else load(source, trust_remote_code=False)
+            load = partial(AutoTokenizer.from_pretrained, trust_remote_code=False)
+            theirs = _from_tiktoken(source / "tokenizer.model") if is_meta else load(source)
             theirs.save_pretrained(folder)
             for name in files.keys() & ORDINARY_FILES:
                 shutil.copyfile(files[name], folder / name)
@@ -88,33 +85,21 @@ def require_fit(tokenizer: Tokenizer, rows: int) -> None:
         )
 
 
-def _from_tiktoken(path: Path) -> Any:
+def _from_tiktoken(staged_path: Path) -> Any:
+    """tiktoken caches a file by its name, so only a new name is sure to be read."""
     from transformers import PreTrainedTokenizerFast
     from transformers.convert_slow_tokenizer import TikTokenConverter
 
-    try:
-        pairs = (line.split() for line in path.read_bytes().splitlines() if line.strip())
-        ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in pairs}
+    special = [f"<|{name}|>" for name in LLAMA3_NAMED_TOKENS]
+    try:  # its default pattern is Llama 3's
+        backend = TikTokenConverter(str(staged_path), extra_special_tokens=special).converted()
     except ValueError:
-        ranks = {}
-    if not ranks:
         raise CookbookError(
-            f"{shorten(path)} is not a Llama 3 tokenizer.model. For any other model, "
-            "use its Hugging Face files, with tokenizer_config.json."
-        )
-
-    class Converter(TikTokenConverter):  # whose default pattern is Llama 3's
-        # tiktoken's loader caches by file name, so it would return a replaced file's old content.
-        @staticmethod
-        def load_tiktoken_bpe(_url: str) -> dict[bytes, int]:
-            return ranks
-
-    backend, bos = Converter(vocab_file=str(path)).converted(), "<|begin_of_text|>"
-    backend.add_special_tokens([f"<|{name}|>" for name in LLAMA3_NAMED_TOKENS])
-    backend.post_processor = tokenizers.processors.TemplateProcessing(
-        single=[bos, "$A"], special_tokens=[(bos, backend.token_to_id(bos))]
-    )
-    named = {"bos_token": bos, "eos_token": "<|eot_id|>", "pad_token": "<|end_of_text|>"}
+            "That is not a Llama 3 tokenizer.model. For any other model, use its Hugging Face "
+            "files, with tokenizer_config.json."
+        ) from None
+    named: Json = {"bos_token": "<|begin_of_text|>", "add_bos_token": True}
+    named |= {"eos_token": "<|eot_id|>", "pad_token": "<|end_of_text|>"}
     return PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=LLAMA3_TEMPLATE, **named)
 
 
@@ -159,7 +144,7 @@ def _write_ours(folder: Path, theirs: Any, facts: Json, rows: int | None) -> Jso
     backend.normalizer = tokenizers.normalizers.Sequence(list(steps))
     backend.save(str(folder / HOST_FILE), pretty=False)
     facts["is_byte_level"] = isinstance(backend.decoder, tokenizers.decoders.ByteLevel)
-    ours = Tokenizer(Artifact(folder, {"facts": facts}))
+    ours = Tokenizer(Artifact(folder, {"facts": facts, "files": {}}))
     if facts["thinking"] and "enable_thinking" not in ours.template:
         raise CookbookError("This model's chat template has no switch for `thinking`. Turn it off.")
     prompt = ours.chat_prompt(PROBE)
@@ -177,7 +162,7 @@ def _write_ours(folder: Path, theirs: Any, facts: Json, rows: int | None) -> Jso
     # In a process of its own, because it logs from C++ and aborts on what it cannot parse.
     argv = [sys.executable, "-P", "-c", _ENCODE_AS_THE_RUNNER, str(folder / RUNNER_FILE), prompt]
     is_plain = facts["is_byte_level"] and not stored["normalizer"] and not strips
-    if is_plain and process.run(argv, show=False).text.strip() == str(ids):
+    if is_plain and process.run(argv).stdout.strip() == str(ids):
         return facts
     spelling.ids_tokenizer(max(ours.size, rows or 0)).save(str(folder / RUNNER_FILE), pretty=False)
     return facts | {"runner_reads_ids": True}

@@ -7,13 +7,19 @@ so a model that is mapped from disk needs little memory.
 
 import math
 from collections.abc import Mapping
+from itertools import chain
 from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
 
 from nbhelpers.model.shape import Shape
+from nbhelpers.model.tokenizer import Cases
+
+TOKENS_AT_ONCE = 1024
+Weights = Mapping[str, Tensor]
 
 
 class Position(NamedTuple):
@@ -26,7 +32,7 @@ class Position(NamedTuple):
 
 
 class Transformer(nn.Module):
-    def __init__(self, shape: Shape, weights: Mapping[str, Tensor]) -> None:
+    def __init__(self, shape: Shape, weights: Weights) -> None:
         super().__init__()
         self.shape, self.weights = shape, weights
 
@@ -46,6 +52,9 @@ class Transformer(nn.Module):
     def logits(self, hidden: Tensor) -> Tensor:
         (logits,) = self.read(hidden, "norm", "output")
         return logits
+
+    def all_logits(self, tokens: Tensor) -> Tensor:
+        return self.logits(self.hidden(tokens))
 
     def attention(self, hidden: Tensor, layer: int, position: Position) -> Tensor:
         name, batch = f"layers.{layer}.attention", hidden.shape[0]
@@ -157,10 +166,24 @@ def rotary_angles(shape: Shape, length: int) -> Tensor:
     return torch.outer(torch.arange(length), frequencies)
 
 
-def final_hidden(shape: Shape, weights: Mapping[str, Tensor], tokens: Tensor) -> Tensor:
-    """The output layer's input, for a batch of token rows."""
-    model = Transformer(shape, weights)
-    return model.norm(model.hidden(tokens), "norm")
+def states(model: Transformer, cases: Cases) -> list[Tensor]:
+    """For each case, the hidden states from which the tokens after its prompt are predicted."""
+    rows, found = [torch.tensor(prompt + after) for prompt, after in cases], dict[int, Tensor]()
+    # Rows of like lengths go together, so that the weights are unpacked once for all of them.
+    for size in {len(row).bit_length() for row in rows}:
+        alike = [index for index, row in enumerate(rows) if len(row).bit_length() == size]
+        padded = pad_sequence([rows[index] for index in alike], batch_first=True)
+        batches = padded.split(max(1, TOKENS_AT_ONCE // padded.shape[1]))
+        for index, row in zip(alike, chain.from_iterable(map(model.hidden, batches)), strict=True):
+            prompt, after = cases[index]
+            found[index] = row[len(prompt) - 1 :][: len(after)].clone()  # and let the rest go
+    return [found[index] for index in range(len(cases))]
+
+
+def divergence(float_logits: Tensor, logits: Tensor) -> Tensor:
+    """KL divergence in nats, for each token."""
+    expected = float_logits.log_softmax(-1)
+    return (expected.exp() * (expected - logits.log_softmax(-1))).sum(-1)
 
 
 def fastest_device(needed_bytes: float) -> torch.device:

@@ -2,34 +2,28 @@
 
 import logging
 import lzma
-import shutil
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from json import JSONDecodeError
 from pathlib import Path
 from subprocess import CalledProcessError
+from typing import NamedTuple
 
-from nbhelpers._core.console import shorten, size_text
-from nbhelpers._core.errors import CookbookError
+from nbhelpers._core import CookbookError, shorten, size_text
 from nbhelpers.backends import VULKAN
 from nbhelpers.run.generate import Deployment
+from nbhelpers.target import DUMP_FILE
 from nbhelpers.workspace import Json, Workspace, file_sha256, unique_name
 
 # Dumps from a real GPU, by quantization: a prefill of 256 tokens, then eight decode steps.
 RECORDED = {q: Path(__file__).parents[1] / f"data/h200_{q}.etdump.xz" for q in ("8da4w", "4w")}
-RECORDED_ON = {
-    "model": "SmolLM2-135M-Instruct",
-    "backend": VULKAN.name,
-    "target": "a recording on an NVIDIA H200 (not a phone)",
-}
+RECORDED_ON = {"model": "SmolLM2-135M-Instruct", "backend": VULKAN.name}
+RECORDED_ON["target"] = "a recording on an NVIDIA H200 (not a phone)"
 MAX_DUMP_BYTES = 300_000_000  # the Inspector takes about 30 times a dump's size in memory
-FILE_NAME = "run.etdump"
 
 
-@dataclass(frozen=True)
-class Dump:
+class Dump(NamedTuple):
     path: Path
     origin: Json
     prefill_calls: int = 1  # a prompt longer than the chunk takes several
@@ -45,23 +39,13 @@ def capture(deployment: Deployment, prompt: str, tokens: int) -> Dump:
 
     def build(folder: Path) -> None:
         # No warm-up: its events would be mixed into the dump.
-        dump = folder / FILE_NAME
+        dump = folder / DUMP_FILE
         deployment.generate(prompt, etdump=dump, show=True, max_new_tokens=tokens, ignore_eos=True)
 
     program, inputs = deployment.program, {**deployment.origin, "when": unique_name()}
     artifact = deployment.workspace.make("profiles", program.backend, inputs, build)
     calls = -(-program.count_prompt(prompt) // program.contents["tokens_per_call"])
-    return Dump(artifact.folder / FILE_NAME, deployment.origin, calls)
-
-
-def count_shaders(deployment: Deployment, prompt: str) -> int | None:
-    """Shader events in a trace of two tokens; None if the runner cannot trace."""
-    if not deployment.runner.can_trace:
-        return None
-    dump = capture(deployment, prompt, 2)
-    count = dump.path.read_bytes().count(b'"kernel_name"')
-    shutil.rmtree(dump.path.parent)
-    return count
+    return Dump(artifact.folder / DUMP_FILE, deployment.origin, calls)
 
 
 def given(workspace: Workspace, path: str | Path) -> Dump:
@@ -71,20 +55,17 @@ def given(workspace: Workspace, path: str | Path) -> Dump:
     def unpack(folder: Path) -> None:
         try:
             with lzma.open(path) as packed:
-                (folder / FILE_NAME).write_bytes(packed.read(MAX_DUMP_BYTES + 1))
+                (folder / DUMP_FILE).write_bytes(packed.read(MAX_DUMP_BYTES + 1))
         except (lzma.LZMAError, EOFError) as error:
             raise CookbookError(f"{shorten(path)} is not a whole .xz file.") from error
 
     if not path.is_file():
         raise CookbookError(f"There is no ETDump at {shorten(path)}. Check the path.")
-    sha256 = file_sha256(path)
-    recorded = {
-        file_sha256(p): {**RECORDED_ON, "recipe": f"calibrated {name}"}
-        for name, p in RECORDED.items()
-    }
-    origin = recorded.get(sha256, {"target": f"the dump {path.name}"})
+    sha256, origin = file_sha256(path), {"target": f"the dump {path.name}"}
+    for name in (name for name, each in RECORDED.items() if file_sha256(each) == sha256):
+        origin = RECORDED_ON | {"recipe": f"calibrated {name}"}
     if path.suffix.lower() == ".xz":
-        path = workspace.make("profiles", "given", {"file": sha256}, unpack).folder / FILE_NAME
+        path = workspace.make("profiles", "given", {"file": sha256}, unpack).folder / DUMP_FILE
     return Dump(path, origin)
 
 

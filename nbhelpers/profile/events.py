@@ -8,7 +8,7 @@ from typing import Any
 
 import pandas as pd
 
-from nbhelpers._core.errors import CookbookError
+from nbhelpers._core import CookbookError
 
 GPU, COPIES, DELEGATED, PORTABLE = "GPU shaders", "copies", "delegated", "not delegated"
 HOST_SIDE, REMAINDER = "CPU side of the delegate", "remainder"

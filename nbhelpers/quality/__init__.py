@@ -1,23 +1,4 @@
 """What quantization costs: how far a program's predictions are from the float model's."""
 
-from nbhelpers.quality.scores import (
-    SHIPPED_TEXT,
-    Passages,
-    answers,
-    by_layer,
-    read_passages,
-    score,
-    standard_kl,
-    summarize,
-)
-
-__all__ = [
-    "SHIPPED_TEXT",
-    "Passages",
-    "answers",
-    "by_layer",
-    "read_passages",
-    "score",
-    "standard_kl",
-    "summarize",
-]
+from nbhelpers.quality.passages import SHIPPED_TEXT, read_passages
+from nbhelpers.quality.scores import by_layer, score, standard_kl, summarize

@@ -5,24 +5,20 @@ the float model's hidden states are kept instead, and turned into logits as they
 """
 
 import itertools
-from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.utils.rnn import pad_sequence
 
-from nbhelpers._core.worker import advance
+from nbhelpers._core import Json, advance
 from nbhelpers.model import Model, Shape
 from nbhelpers.model.convert import read_weights
-from nbhelpers.model.transformer import fastest_device, final_hidden
-from nbhelpers.quantize.fidelity import divergence
+from nbhelpers.model.tokenizer import Cases
+from nbhelpers.model.transformer import Transformer, Weights, divergence, fastest_device, states
 from nbhelpers.quantize.integers import Quantized
-from nbhelpers.workspace import Json
 
-Cases = list[tuple[list[int], list[int]]]
-LOGITS_AT_ONCE, TOKENS_AT_ONCE = 64, 2048
+LOGITS_AT_ONCE = 64
 PARTS = {
     "embedding": ("tok_embeddings",),
     "attention: queries, keys": ("attention.wq", "attention.wk"),
@@ -50,7 +46,7 @@ def score(model: Model, cases: Cases, program: Path) -> Json:
         columns["agrees"] += (expected.argmax(-1) == logits.argmax(-1)).tolist()
         for name, values in (("loss", logits), ("float_loss", expected)):
             columns[name] += functional.cross_entropy(values, truth, reduction="none").tolist()
-    return {"tokens": columns}
+    return columns
 
 
 def by_layer(model: Model, cases: Cases, quantized: Path) -> Json:
@@ -68,17 +64,11 @@ def by_layer(model: Model, cases: Cases, quantized: Path) -> Json:
         blocks = zip(expected, hidden, strict=True)
         kl = torch.cat([divergence(a @ float_output.T, b @ output.T) for a, b in blocks])
         results[part] = float(kl.mean())
-    return {"kl": results}
+    return results
 
 
-def _scored_hidden(shape: Shape, weights: Mapping[str, Tensor], cases: Cases) -> tuple[Tensor, ...]:
-    """The states from which each scored token is predicted, in blocks."""
+def _scored_hidden(shape: Shape, weights: Weights, cases: Cases) -> tuple[Tensor, ...]:
+    """The output layer's inputs for each scored token, in blocks."""
     with fastest_device(shape.calibration_bytes) as device:
-        near = {name: tensor.to(device) for name, tensor in weights.items()}
-        tokens = pad_sequence([torch.tensor(p + scored) for p, scored in cases], batch_first=True)
-        batches = tokens.split(max(1, TOKENS_AT_ONCE // tokens.shape[1]))
-        rows = (row for batch in batches for row in final_hidden(shape, near, batch).cpu())
-        kept = [
-            row[len(p) - 1 :][: len(s)].clone() for row, (p, s) in zip(rows, cases, strict=True)
-        ]
-    return torch.cat(kept).split(LOGITS_AT_ONCE)
+        net = Transformer(shape, {name: tensor.to(device) for name, tensor in weights.items()})
+        return net.norm(torch.cat(states(net, cases)), "norm").cpu().split(LOGITS_AT_ONCE)

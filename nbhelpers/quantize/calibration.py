@@ -4,17 +4,15 @@ The float model and the quantized one read the calibration text side by side, so
 fitted to the inputs that the already quantized layers give it.
 """
 
-from collections.abc import Mapping
 from statistics import fmean
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nbhelpers._core.worker import advance
+from nbhelpers._core import advance
 from nbhelpers.model import Shape
-from nbhelpers.model.transformer import Position, Transformer, parts_of
-from nbhelpers.quantize.fidelity import divergence
+from nbhelpers.model.transformer import Position, Transformer, Weights, divergence, parts_of
 from nbhelpers.quantize.fit import Fit
 from nbhelpers.quantize.gptq import Rounder, representable
 from nbhelpers.quantize.integers import FREQUENT, TO_EMBEDDING, Quantized, Rounded
@@ -27,27 +25,21 @@ ROWS_FOR_EACH_UNSEEN = 21  # that is judged on rows that nothing was fitted to
 
 
 def calibrate(
-    shape: Shape,
-    weights: Mapping[str, Tensor],
-    tokens: Tensor,
-    group_size: int,
-    embedding_group_size: int,
+    shape: Shape, weights: Weights, tokens: Tensor, group_size: int, table_group_size: int
 ) -> dict[str, Tensor]:
     """The tensors of a file of quantized weights."""
     unseen = max(1, len(tokens) // ROWS_FOR_EACH_UNSEEN)
     tokens, sample = tokens[:-unseen], tokens[-unseen:]
-    both = _SideBySide(shape, weights, group_size, embedding_group_size)
-    both.moments = sensitivities(shape, weights, tokens)
-    both.round_output(both.hidden(tokens), tokens)
-    stored = both.stored
-    if shape.tied:
-        advance(0.96, "one table for the embedding and the output layer")
-        shared = stored | _fit_embedding(stored, weights["tok_embeddings.weight"], both.rotation)
-        exact = Transformer(shape, weights)
-        own, one = (_error(exact, Rounded(shape, s, False, True), sample) for s in (stored, shared))
-        print(f"KL with two tables {own:.4f}, and with one {one:.4f}")  # for the log
-        return shared if one - own <= ONE_TABLE_SHARE * own + ONE_TABLE_NATS else stored
-    return stored
+    both = _SideBySide(shape, weights, group_size, table_group_size)
+    stored = both.round_all(tokens)
+    if not shape.tied:
+        return stored
+    advance(0.96, "one table for the embedding and the output layer")
+    shared = stored | _fit_embedding(stored, weights["tok_embeddings.weight"], both.rotation)
+    exact = Transformer(shape, weights)
+    own, one = (_error(exact, Rounded(shape, s, False, True), sample) for s in (stored, shared))
+    print(f"KL with two tables {own:.4f}, and with one {one:.4f}")  # for the log
+    return shared if one - own <= ONE_TABLE_SHARE * own + ONE_TABLE_NATS else stored
 
 
 class _SideBySide(Transformer):
@@ -56,14 +48,16 @@ class _SideBySide(Transformer):
     Each layer is rounded at the moment that the text reaches it.
     """
 
-    def __init__(
-        self, shape: Shape, weights: Mapping[str, Tensor], group_size: int, table_group_size: int
-    ) -> None:
+    def __init__(self, shape: Shape, weights: Weights, group: int, table_group: int) -> None:
         super().__init__(shape, weights)
         self.unrotated, self.rotation = weights, random_rotation(shape.dim, seed=0)
-        self.group_size, self.table_group_size = group_size, table_group_size
+        self.group_size, self.table_group_size = group, table_group
         self.stored: dict[str, Tensor] = {}
-        self.moments: dict[str, Tensor] = {}
+
+    def round_all(self, tokens: Tensor) -> dict[str, Tensor]:
+        self.moments = sensitivities(self.shape, self.unrotated, tokens)
+        self._round_output(self.hidden(tokens), tokens)
+        return self.stored
 
     def embed(self, tokens: Tensor) -> Tensor:
         name = "tok_embeddings"
@@ -106,7 +100,7 @@ class _SideBySide(Transformer):
         self.stored |= rounded.stored(name)
         return torch.cat([exact, hidden + inputs @ (rounded.dequantize() * factors).T])
 
-    def round_output(self, hidden: Tensor, tokens: Tensor) -> None:
+    def _round_output(self, hidden: Tensor, tokens: Tensor) -> None:
         advance(0.92, "the output layer")
         self.weights, floats = {"norm.weight": torch.ones(self.shape.dim)}, self.unrotated
         exact, inputs = self.norm(hidden, "norm").chunk(2)

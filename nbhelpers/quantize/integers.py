@@ -5,7 +5,7 @@ tensor `NAME.weight` holds integers, with `NAME.scales` beside it. 4-bit integer
 to a byte, as ExecuTorch's embedding kernel wants them.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from nbhelpers.model.shape import Shape
-from nbhelpers.model.transformer import Transformer, parts_of
+from nbhelpers.model.transformer import Transformer, Weights, parts_of
 
 # If the file has this float layer, it turns a row of the output layer into that token's embedding.
 TO_EMBEDDING = "output_to_embedding"
@@ -61,9 +61,7 @@ class Quantized:
         return {f"{name}.weight": integers.contiguous(), f"{name}.scales": self.scales.clone()}
 
     @classmethod
-    def load(
-        cls, tensors: Mapping[str, Tensor], name: str, rows: Tensor | slice = slice(None)
-    ) -> "Quantized":
+    def load(cls, tensors: Weights, name: str, rows: Tensor | slice = slice(None)) -> "Quantized":
         stored, scales = (
             torch.cat([tensors[f"{part}.{kind}"][rows] for part in parts_of(name)])
             for kind in ("weight", "scales")
@@ -82,11 +80,7 @@ class Rounded(Transformer):
     """
 
     def __init__(
-        self,
-        shape: Shape,
-        stored: Mapping[str, Tensor],
-        rounds_inputs: bool = False,
-        one_table: bool = False,
+        self, shape: Shape, stored: Weights, rounds_inputs: bool = False, one_table: bool = False
     ) -> None:
         super().__init__(shape, stored)
         self.rounds_inputs = rounds_inputs

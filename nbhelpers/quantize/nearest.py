@@ -1,11 +1,10 @@
 """The plain recipes: round every matrix on its own, as upstream's exporter does."""
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor
 
-from nbhelpers._core.worker import advance
+from nbhelpers._core import advance
+from nbhelpers.model.transformer import Weights
 from nbhelpers.quantize.integers import Quantized
 
 ROWS_PER_SLAB = 256  # rounding iterates, and is several times faster while the rows stay in cache
@@ -16,20 +15,15 @@ def round_to_nearest(weight: Tensor, group_size: int, bits: int = 4) -> Quantize
     from torchao.quantization import IntxUnpackedToInt8Tensor
     from torchao.quantization.quantize_.workflows import IntxChooseQParamsAlgorithm
 
-    slabs = [
-        IntxUnpackedToInt8Tensor.from_hp(
-            rows,
-            (1, group_size or weight.shape[1]),
-            getattr(torch, f"int{bits}"),
-            intx_choose_qparams_algorithm=IntxChooseQParamsAlgorithm.HQQ_SCALE_ONLY,
-        )
-        for rows in weight.split(ROWS_PER_SLAB)
-    ]
+    group, kind = (1, group_size or weight.shape[1]), getattr(torch, f"int{bits}")
+    how = {"intx_choose_qparams_algorithm": IntxChooseQParamsAlgorithm.HQQ_SCALE_ONLY}
+    parts = weight.split(ROWS_PER_SLAB)
+    slabs = [IntxUnpackedToInt8Tensor.from_hp(rows, group, kind, **how) for rows in parts]
     return Quantized.stacked([Quantized(slab.qdata, slab.scale, bits) for slab in slabs])
 
 
 def round_each(
-    weights: Mapping[str, Tensor], bits: int, group_size: int, embedding_group_size: int | None
+    weights: Weights, bits: int, group_size: int, embedding_group_size: int | None
 ) -> dict[str, Tensor]:
     """The tensors of a file of quantized weights."""
     stored: dict[str, Tensor] = {}

@@ -5,12 +5,11 @@ channels, so that neither 4-bit weights nor 8-bit inputs spend their range on th
 not mind a rotation once its weights have been folded into the layers that follow it.
 """
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor
 
 from nbhelpers.model import Shape
+from nbhelpers.model.transformer import Weights
 
 READERS = {
     "attention_norm": ("attention.wq", "attention.wk", "attention.wv"),
@@ -37,9 +36,7 @@ def _head_rotation(shape: Shape, layer: int) -> Tensor:
     return random_rotation(shape.head_dim, layer + 1)
 
 
-def rotate_block(
-    shape: Shape, weights: Mapping[str, Tensor], layer: int, rotation: Tensor
-) -> dict[str, Tensor]:
+def rotate_block(shape: Shape, weights: Weights, layer: int, rotation: Tensor) -> dict[str, Tensor]:
     """The weights of a block that does to `hidden @ rotation` what `layer` does to `hidden`."""
     prefix = f"layers.{layer}."
     block = {n.removeprefix(prefix): w.float() for n, w in weights.items() if n.startswith(prefix)}

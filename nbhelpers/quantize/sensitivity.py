@@ -1,6 +1,5 @@
 """Which directions of a layer's output the predictions depend on, from the loss's gradients."""
 
-from collections.abc import Mapping
 from functools import partial
 
 import torch
@@ -8,9 +7,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from nbhelpers._core.worker import advance
+from nbhelpers._core import advance
 from nbhelpers.model import Shape
-from nbhelpers.model.transformer import Transformer
+from nbhelpers.model.transformer import Transformer, Weights
 from nbhelpers.quantize.fit import symmetric_product
 
 ROWS = 16
@@ -18,13 +17,13 @@ ROWS = 16
 DAMPING = {"wqkv": 0.1, "wo": 0.3, "w2": 0.3, "tok_embeddings": 0.1}
 
 
-def sensitivities(shape: Shape, weights: Mapping[str, Tensor], tokens: Tensor) -> dict[str, Tensor]:
+def sensitivities(shape: Shape, weights: Weights, tokens: Tensor) -> dict[str, Tensor]:
     """The second moments of the gradient at each of those layers' outputs, damped."""
     model = _Probed(shape, weights)
     for index, row in enumerate(rows := tokens[:ROWS]):  # one at a time, to spare memory
         advance(0.2 * index / len(rows), "finding what matters")
         with torch.enable_grad():
-            (logits,) = model.logits(model.hidden(row[None, :-1]))
+            (logits,) = model.all_logits(row[None, :-1])
             functional.cross_entropy(logits, row[1:]).backward()
     for name, moments in model.moments.items():
         moments.diagonal().add_(DAMPING[name.rpartition(".")[2]] * moments.diag().mean() + 1e-12)
@@ -32,7 +31,7 @@ def sensitivities(shape: Shape, weights: Mapping[str, Tensor], tokens: Tensor) -
 
 
 class _Probed(Transformer):
-    def __init__(self, shape: Shape, weights: Mapping[str, Tensor]) -> None:
+    def __init__(self, shape: Shape, weights: Weights) -> None:
         super().__init__(shape, weights)
         self.moments: dict[str, Tensor] = {}
 

@@ -2,17 +2,14 @@
 
 import random
 from itertools import chain, islice
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from nbhelpers._core.errors import CookbookError
+from nbhelpers._core import CookbookError
 from nbhelpers.model import Tokenizer
-from nbhelpers.model.chats import Text
+from nbhelpers.model.chats import CALIBRATION_TEXT, Text
 
-# Passages of many kinds, by a language model. One that opens with `? ` and a question is a chat.
-SHIPPED_TEXT = Path(__file__).parents[1] / "data" / "calibration.txt"
 ROWS, ROW_TOKENS = 42, 256
 FEWEST_ROWS, CHAT_OPENING, PIECE_CHARACTERS = 8, 3, 32 * ROW_TOKENS
 
@@ -27,7 +24,7 @@ def calibration_rows(tokenizer: Tokenizer, text: Text | None = None) -> Tensor:
         question, _, answer = passage.removeprefix("? ").partition("\n")
         return tokenizer.chat_prompt(question) + answer + tokenizer.turn_end
 
-    passages = SHIPPED_TEXT.read_text(encoding="utf-8").split("\n~~~\n")
+    passages = CALIBRATION_TEXT.read_text(encoding="utf-8").split("\n~~~\n")
     ids = [tokenizer.encode(rendered(passage)) for passage in passages]
     # A passage that is too short runs on into the next.
     return torch.tensor([[*islice(chain(*ids[row:], *ids), ROW_TOKENS)] for row in range(ROWS)])

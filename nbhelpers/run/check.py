@@ -8,17 +8,16 @@ nats less likely it was than the control's first choice, given the text so far.
 """
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, replace
-from functools import partial
 from statistics import fmean
+from typing import NamedTuple
 
-from nbhelpers._core.errors import CookbookError
+from nbhelpers._core import CookbookError
 from nbhelpers.backends import BACKENDS
-from nbhelpers.export import Options, Program, source_model
+from nbhelpers.export import Program, source_model
 from nbhelpers.export.artifacts import WEIGHTS_FILE
-from nbhelpers.model import Model, Tokenizer
+from nbhelpers.model import Tokenizer
 from nbhelpers.run.generate import Deployment, Generation
-from nbhelpers.workspace import Artifact, Json, Workspace, digest, tool_versions
+from nbhelpers.workspace import Json, Workspace, digest, tool_versions
 
 # docs/benchmarks.md has the right and the wrong runs that these lie between.
 WORST_REGRET, MEAN_REGRET = 2.5, 0.6
@@ -26,119 +25,88 @@ FILLER = (
     "The river runs past the old mill, and the road follows it as far as the market. Traders "
     "come on Fridays with fruit, cloth and tools, and leave before the evening rain. "
 )
-
-
 DOUBTED = "another answer of this file failed"
-Answers = Sequence[tuple[str, bytes]]  # each a prompt, and all that was generated after it
 
 
-@dataclass(frozen=True)
-class Verdict:
+class Verdict(NamedTuple):
     check: str  # "passed", "failed", or "unchecked" when nothing independent has seen the text
     mean_regret: float | None = None
     worst_regret: float | None = None
     reason: str = ""  # why it did not pass
 
-    @classmethod
-    def of(cls, regrets: Sequence[float], overran: bool = False) -> "Verdict":
-        if not regrets:
-            return cls("failed", reason="it is empty, or holds bytes that no token prints")
-        figures = round(fmean(regrets), 3), round(max(regrets), 3)
-        # In an answer of a few tokens, one close call would be most of the mean.
-        if not (
-            max(regrets) <= WORST_REGRET and sum(regrets) <= MEAN_REGRET * max(len(regrets), 4)
-        ):
-            return cls("failed", *figures, "the file's integers would not give it")
-        if overran:
-            return cls("failed", *figures, "it runs on past the end of its turn")
-        return cls("passed", *figures)
+
+def _judge(regrets: Sequence[float], overran: bool) -> Verdict:
+    if not regrets:
+        return Verdict("failed", reason="it is empty, or holds bytes that no token prints")
+    figures = round(fmean(regrets), 3), round(max(regrets), 3)
+    # In an answer of a few tokens, one close call would be most of the mean.
+    if not (max(regrets) <= WORST_REGRET and sum(regrets) <= MEAN_REGRET * max(len(regrets), 4)):
+        return Verdict("failed", *figures, "the file's integers would not give it")
+    if overran:
+        return Verdict("failed", *figures, "it runs on past the end of its turn")
+    return Verdict("passed", *figures)
 
 
 def check_answers(
     workspace: Workspace,
     program: Program,
-    answers: Answers,
+    answers: Sequence[tuple[str, bytes]],
     threads: int = 0,
     quiet: bool = False,
     ignore_eos: bool = False,
 ) -> list[Verdict]:
     """A verdict on each (prompt, greedy output) that `program` gave."""
-    if "weights" not in program.artifact.facts:
-        return [
-            Verdict("unchecked", reason="a file from elsewhere has no control") for _ in answers
-        ]
-    model, weights = source_model(workspace, program), program.artifact.facts["weights"]
-    control = Control(model, workspace.open(weights), program.options, program.backend)
-    return control.check(workspace, answers, threads, quiet, ignore_eos)
+    if not program.weights:
+        return [Verdict("unchecked", reason="a file from elsewhere has no control")] * len(answers)
+    model, weights = source_model(workspace, program), workspace.open(program.weights)
+    one_table = BACKENDS[program.backend].on_gpu and program.options.gpu_graph == "tuned"
+    how = {"rounds_inputs": program.options.rounds_inputs, "one_table": one_table}
 
+    def job() -> Json:
+        from safetensors.torch import load_file
 
-@dataclass(frozen=True)
-class Control:
-    """The transformer in PyTorch, on the integers that a back end's file was made from."""
+        from nbhelpers.quantize.integers import Rounded
+        from nbhelpers.run.regret import Control
 
-    model: Model
-    weights: Artifact
-    options: Options
-    backend: str
+        net = Rounded(model.shape, load_file(weights.folder / WEIGHTS_FILE), **how)
+        return {"answers": Control(net, model.tokenizer, MEAN_REGRET, WORST_REGRET).score(answers)}
 
-    def check(
-        self,
-        workspace: Workspace,
-        answers: Answers,
-        threads: int = 0,
-        quiet: bool = False,
-        ignore_eos: bool = False,
-    ) -> list[Verdict]:
-        one_table = BACKENDS[self.backend].on_gpu and self.options.gpu_graph == "tuned"
-        how = {"rounds_inputs": self.options.mode.rounds_inputs, "one_table": one_table}
-        job = partial(_score, self.model, self.weights, how, answers, threads)
+    # Not `compute`, which would wait for the cores that a measurement holds while it checks.
+    def build(_: object) -> Json:
+        weights.verify()
+        env = {"OMP_NUM_THREADS": str(threads)} if threads else {}
+        return workspace.in_worker("Checking in PyTorch", job, quiet=quiet, env=env)
 
-        def build(_: object) -> Json:
-            self.weights.verify()
-            return workspace.in_worker("Checking in PyTorch", job, quiet=quiet)
-
-        inputs = {
-            "integers": self.weights.content_id,
-            "model": self.model.content,
-            "answers": digest([(prompt, output.hex()) for prompt, output in answers]),
-            "how": how,
-            "tools": tool_versions("nbhelpers", "torch"),
-        }
-        scored = workspace.make("checks", "regrets", inputs, build).facts["answers"]
-        stops = set() if ignore_eos else set(self.model.tokenizer.eos_ids)
-        # A runner does not look for a stop in the first token, which prefill makes.
-        return [Verdict.of(s["regrets"], bool(stops & set(s["tokens"][1:-1]))) for s in scored]
-
-
-def _score(model: Model, weights: Artifact, how: Json, answers: Answers, threads: int) -> Json:
-    from nbhelpers.run.regret import score
-
-    limits = MEAN_REGRET, WORST_REGRET
-    return score(model, weights.folder / WEIGHTS_FILE, how, answers, limits, threads)
+    inputs = {"integers": weights.content_id, "model": model.content, "how": how}
+    inputs |= {"answers": digest(repr(answers)), "tools": tool_versions("nbhelpers", "torch")}
+    scored = workspace.make("checks", "regrets", inputs, build).facts["answers"]
+    stops = set() if ignore_eos else set(model.tokenizer.eos_ids)
+    # A runner does not look for a stop in the first token, which prefill makes.
+    return [_judge(each["regrets"], bool(stops & set(each["tokens"][1:-1]))) for each in scored]
 
 
 def marked(
-    deployments: Sequence[Deployment],
-    runs: dict[str, Generation],
-    threads: int = 0,
-    fault: str = "",
+    deployments: Sequence[Deployment], runs: dict[str, Generation], fault: str = ""
 ) -> list[Json]:
     """Each run's summary, with the verdict on its own text.
 
     One wrong answer fails all of its file's. A `fault` fails those of the first deployment.
     """
     verdicts = dict.fromkeys(runs, Verdict("unchecked", reason="it was sampled, not greedy"))
-    for index, deployment in enumerate(deployments):
-        program = deployment.program
-        own = {n: run for n, run in runs.items() if run.origin["backend"] == program.backend}
+    for index, each in enumerate(deployments):
+        own = {name: run for name, run in runs.items() if run.origin == each.origin}
         greedy = {name: (run.prompt, run.output) for name, run in own.items() if run.greedy}
-        found = check_answers(deployment.workspace, program, [*greedy.values()], threads)
+        found = check_answers(each.workspace, each.program, [*greedy.values()], each.cpu_threads)
         verdicts |= dict(zip(greedy, found, strict=True))
         wrong = any(verdict.check == "failed" for verdict in found)
         if why := ("" if index else fault) or (DOUBTED if wrong else ""):
             for name in (name for name in own if verdicts[name].check != "failed"):
-                verdicts[name] = replace(verdicts[name], check="failed", reason=why)
-    return [{"name": name, **run.summary(), **asdict(verdicts[name])} for name, run in runs.items()]
+                verdicts[name] = verdicts[name]._replace(check="failed", reason=why)
+    return [
+        {"name": name, **run.origin, "prompt": run.prompt, "text": run.text}
+        | {"stop_reason": run.stop_reason, "metrics": run.metrics, **verdicts[name]._asdict()}
+        for name, run in runs.items()
+    ]
 
 
 def require_passed(rows: Sequence[Json]) -> None:

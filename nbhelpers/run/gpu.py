@@ -29,15 +29,3 @@ def vulkan_libraries(maps: str) -> dict[str, str]:
         or (working if len(working) < 2 else ["unknown: several were in use"]),
     }
     return {part: ", ".join(sorted(set(names))) for part, names in found.items() if names}
-
-
-def evidence(libraries: dict[str, str], shaders: int | None, on_gpu: bool) -> dict[str, str]:
-    """The first two claims about a GPU run, in words. `shaders` is None when nothing traced."""
-    if not on_gpu:
-        return {"GPU": "not used: this is the XNNPACK file, on the CPU"}
-    traced = "unknown: this runner cannot trace" if shaders is None else f"{shaders:,} dispatches"
-    return {
-        "Vulkan loader": libraries.get("loader", "not seen while the runner lived"),
-        "Vulkan driver": libraries.get("drivers", "unknown: none was seen at work"),
-        "shaders in a short trace": traced,
-    }

@@ -36,10 +36,6 @@ def log(message: str) -> None:
     print(f"[host_runner.py:0] {message}", file=sys.stderr, flush=True)
 
 
-def log_memory() -> None:
-    log(f"RSS after all, of this process alone: {peak_rss_mib():f} MiB")
-
-
 def run_text_llm_runner(flags: argparse.Namespace, prompt: str) -> None:
     llm = upstream.llm_runner()
     runner = llm.TextLLMRunner(flags.model_path, flags.tokenizer_path)
@@ -49,7 +45,6 @@ def run_text_llm_runner(flags: argparse.Namespace, prompt: str) -> None:
         runner.generate(prompt, llm.GenerationConfig(echo=False, warming=True, **settings))
         runner.reset()
     runner.generate(prompt, llm.GenerationConfig(**settings))
-    log_memory()
 
 
 def run_step_by_step(flags: argparse.Namespace, prompt: str) -> None:
@@ -85,7 +80,6 @@ def run_step_by_step(flags: argparse.Namespace, prompt: str) -> None:
     stats |= {"inference_end_ms": now(), "prompt_eval_end_ms": stats["first_token_ms"]}
     stats |= {"prompt_tokens": len(tokens), "generated_tokens": len(produced) - 1}
     print("\n" * (1 + (produced[-1] in stop_ids)) + f"PyTorchObserver {json.dumps(stats)}")
-    log_memory()
     if flags.etdump_path:
         engine.module.write_etdump_result_to_file(flags.etdump_path)
 
@@ -95,16 +89,15 @@ def main(argv: list[str]) -> int:
     try:
         if not 0 <= flags.temperature <= 1:
             raise RuntimeError(f"Temperature must be in [0, 1], got {flags.temperature}")
-        prompt = (
-            Path(flags.prompt_file).read_bytes().decode() if flags.prompt_file else flags.prompt
-        )
+        prompt = Path(flags.prompt_file).read_bytes().decode() if flags.prompt_file else None
         upstream.use_threads(flags.cpu_threads)
-        stepwise = flags.ignore_eos or flags.etdump_path
-        (run_step_by_step if stepwise else run_text_llm_runner)(flags, prompt)
+        run = run_step_by_step if flags.ignore_eos or flags.etdump_path else run_text_llm_runner
+        run(flags, prompt or flags.prompt)
     except (RuntimeError, OSError) as error:
         log(str(error))
         log("Failed to run llama runner")
         return 1
+    log(f"RSS after all, of this process alone: {peak_rss_mib():f} MiB")
     return 0
 
 

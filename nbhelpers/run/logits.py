@@ -39,13 +39,10 @@ class Engine:
         """Up to `limit` new tokens. A stop token is the last one given."""
         logits = self.feed(prompt, 0)
         for count in range(1, limit + 1):
-            yield (token := sample(logits, temperature))
+            if temperature < 1e-5:
+                yield (token := int(logits.numpy().argmax()))
+            else:
+                yield (token := int(torch.multinomial((logits / temperature).softmax(-1), 1)))
             if token in stop_ids or count == limit:
                 return
             logits = self.feed([token], len(prompt) + count - 1)
-
-
-def sample(logits: Tensor, temperature: float) -> int:
-    if temperature < 1e-5:
-        return int(logits.numpy().argmax())
-    return int(torch.multinomial((logits / temperature).softmax(-1), 1))

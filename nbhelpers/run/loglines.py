@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from nbhelpers._core.errors import without_colour
+from nbhelpers._core import without_colour
 
 MAX_MESSAGE = 4000  # characters, as in logcat
 CRASH = (

@@ -2,48 +2,34 @@
 
 import re
 import signal
-from dataclasses import asdict, dataclass
+import tomllib
 from itertools import product
+from pathlib import Path
+from typing import NamedTuple
 
-from nbhelpers.run import loglines, messages
+from nbhelpers._core import read_text
+from nbhelpers.run import loglines
 from nbhelpers.run.loglines import CRASH, Line
-from nbhelpers.workspace import Json
 
 Metrics = dict[str, float | None]
-
-DEFINITIONS = {
-    "load_seconds": "opening the file and preparing its weights",
-    "prompt_tokens": "tokens in the prompt",
-    "generated_tokens": "tokens from decode steps; the prefill gives one more",
-    "prefill_seconds": "reading the prompt, up to the first new token",
-    "prefill_tokens_per_second": "prompt_tokens / prefill_seconds",
-    "decode_seconds": "the rest of the answer, sampling included",
-    "decode_tokens_per_second": "generated_tokens / decode_seconds",
-    "total_seconds": "prefill and decode, without loading",
-    "overall_tokens_per_second": "generated_tokens / total_seconds",
-    "time_to_first_token_seconds": "the wait before any text appears",
-    "sampling_seconds": "choosing tokens from the logits",
-    "peak_rss_mib": "the most memory that the process held",
-}
+METRICS = (
+    *("load_seconds", "prompt_tokens", "generated_tokens"),
+    *("prefill_seconds", "prefill_tokens_per_second", "decode_seconds", "decode_tokens_per_second"),
+    *("total_seconds", "overall_tokens_per_second", "time_to_first_token_seconds"),
+    *("sampling_seconds", "peak_rss_mib"),
+)
+MEANINGS = tomllib.loads(read_text(Path(__file__).with_name("messages.toml")))
 
 _NUMBER = r"(\d{1,15}(?:\.\d+)?)"
-_SECONDS = rf"\s*{_NUMBER} ?\("
-_LOGGED_METRICS = {
-    "prompt_tokens": r"Prompt Tokens: (\d{1,15})\s*G",
-    "generated_tokens": r"Generated Tokens: (\d{1,15})",
-    "load_seconds": rf"Model Load Time:{_SECONDS}",
-    "total_seconds": rf"Total inference time:{_SECONDS}",
-    "prefill_seconds": rf"Prompt evaluation:{_SECONDS}",
-    "decode_seconds": rf"Generated \d+ tokens:{_SECONDS}",
-    "time_to_first_token_seconds": rf"Time to first generated token:{_SECONDS}",
-    "sampling_seconds": rf"Sampling time over \d+ tokens:{_SECONDS}",
-}
-_OBSERVED_SPANS = {
-    "load_seconds": ("model_load_start_ms", "model_load_end_ms"),
-    "total_seconds": ("inference_start_ms", "inference_end_ms"),
-    "prefill_seconds": ("inference_start_ms", "prompt_eval_end_ms"),
-    "decode_seconds": ("prompt_eval_end_ms", "inference_end_ms"),
-    "time_to_first_token_seconds": ("inference_start_ms", "first_token_ms"),
+_COUNTS = {"prompt_tokens": r"Prompt Tokens: {}\s*G", "generated_tokens": "Generated Tokens: {}"}
+# What the log calls each time, and between which of the summary line's time stamps it lies.
+_TIMES = {
+    "load_seconds": ("Model Load Time", "model_load_start", "model_load_end"),
+    "total_seconds": ("Total inference time", "inference_start", "inference_end"),
+    "prefill_seconds": ("Prompt evaluation", "inference_start", "prompt_eval_end"),
+    "decode_seconds": (r"Generated \d+ tokens", "prompt_eval_end", "inference_end"),
+    "time_to_first_token_seconds": ("first generated token", "inference_start", "first_token"),
+    "sampling_seconds": (r"Sampling time over \d+ tokens", "zero", "aggregate_sampling_time"),
 }
 _GAVE_UP = r"Failed to (?:run|create|warmup) llama runner"
 _FINISHED = r"Prompt Tokens: |PyTorchObserver "
@@ -52,8 +38,7 @@ _STACK_TRACE = r"at \S+\(|\.\.\. \d+ more|FATAL EXCEPTION|Process: "
 MAX_QUOTED_ERRORS = 8
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     severity: str  # "error", "warning", "note" or "harmless"
     code: str
     message: str
@@ -61,8 +46,7 @@ class Finding:
     line: str = ""
 
 
-@dataclass(frozen=True)
-class Reading:
+class Reading(NamedTuple):
     metrics: Metrics
     findings: list[Finding]
 
@@ -70,10 +54,6 @@ class Reading:
     def failure(self) -> str | None:
         errors = (f"{f.message} {f.remedy}" for f in self.findings if f.severity == "error")
         return next(errors, None)
-
-    def as_json(self) -> Json:
-        findings = [asdict(finding) for finding in self.findings]
-        return {"failed": bool(self.failure), "metrics": self.metrics, "findings": findings}
 
 
 def read(log: str, exit_code: int | None = None) -> Reading:
@@ -87,11 +67,11 @@ def read(log: str, exit_code: int | None = None) -> Reading:
     # What came before a run's figures did not stop it, and a line is harmless only if it went on.
     end = _first(lines, _FINISHED) if metrics["total_seconds"] is not None else 0
     went_on = len(lines) - _first(lines[::-1], _WENT_ON)
-    explained = _matches("warning", messages.WARNINGS, lines)
-    explained += _matches("harmless", messages.HARMLESS, lines[:went_on])
+    explained = _matches("warning", lines)
+    explained += _matches("harmless", lines[:went_on])
     understood = {finding.line for finding in explained}
     errors = _errors(lines, understood)
-    known = _matches("error", messages.CAUSES, lines[end:])
+    known = _matches("error", lines[end:])
     crash = next(filter(None, (line.search(CRASH) for line in lines[end:])), None)
     if not end or exit_code or known or crash or any(line.search(_GAVE_UP) for line in lines):
         unknown = _errors(lines[end:], understood)
@@ -123,22 +103,20 @@ def _errors(lines: list[Line], explained: set[str]) -> list[str]:
 
 
 def _metrics(logged: str) -> Metrics:
-    metrics: Metrics = dict.fromkeys(DEFINITIONS)
-    for name, pattern in _LOGGED_METRICS.items():
-        if values := re.findall(pattern, logged):
-            metrics[name] = float(values[-1])
-    if summaries := re.findall(r"PyTorchObserver ?(\{.*\})", logged):
-        # Not parsed as JSON: a rate over zero milliseconds is printed as inf or nan.
-        pairs = re.findall(r'"(\w+)": ?(\d{1,15})\s*[,}]', summaries[-1])
-        observed = {name: int(value) for name, value in pairs}
-        for name, (start, end) in _OBSERVED_SPANS.items():
-            if start in observed and observed.get(end, -1) >= observed[start]:
-                metrics[name] = (observed[end] - observed[start]) / 1000
-        if "aggregate_sampling_time_ms" in observed:
-            metrics["sampling_seconds"] = observed["aggregate_sampling_time_ms"] / 1000
-        metrics |= {n: observed[n] for n in ("prompt_tokens", "generated_tokens") if n in observed}
-    for name in ("prompt_tokens", "generated_tokens"):
-        metrics[name] = None if (count := metrics[name]) is None else int(count)
+    def last(pattern: str) -> str:
+        return ["", *re.findall(pattern, logged)][-1]
+
+    # Not parsed as JSON: a rate over zero milliseconds is printed as inf or nan.
+    pairs = re.findall(r'"(\w+?)(?:_ms)?": ?(\d{1,15})\s*[,}]', last(r"PyTorchObserver ?(\{.*\})"))
+    observed, metrics = {"zero": 0} | {name: int(value) for name, value in pairs}, Metrics()
+    for name, pattern in _COUNTS.items():
+        count = last(pattern.format(r"(\d{1,15})"))
+        metrics[name] = observed.get(name, int(count) if count else None)
+    for name, (words, start, end) in _TIMES.items():
+        if start in observed and observed.get(end, -1) >= observed[start]:
+            metrics[name] = (observed[end] - observed[start]) / 1000
+        elif seconds := last(rf"{words}:\s*{_NUMBER} ?\("):
+            metrics[name] = float(seconds)
     sizes = re.findall(rf"of this process alone: {_NUMBER} MiB", logged)  # the host's runner
     sizes = sizes or re.findall(rf"RSS after [\w ]+: {_NUMBER} MiB", logged)
     metrics["peak_rss_mib"] = max(map(float, sizes), default=0) or None  # 0 means unsupported
@@ -153,7 +131,7 @@ def with_rates(metrics: Metrics) -> Metrics:
         return count / duration if count and duration else None
 
     return {
-        **dict.fromkeys(DEFINITIONS),
+        **dict.fromkeys(METRICS),
         **metrics,
         "prefill_tokens_per_second": rate("prompt_tokens", "prefill_seconds"),
         "decode_tokens_per_second": rate("generated_tokens", "decode_seconds"),
@@ -161,14 +139,13 @@ def with_rates(metrics: Metrics) -> Metrics:
     }
 
 
-def _matches(
-    severity: str, meanings: tuple[messages.Meaning, ...], lines: list[Line]
-) -> list[Finding]:
+def _matches(severity: str, lines: list[Line]) -> list[Finding]:
     """In the order of the log."""
     findings = []
-    for line, (code, pattern, *wording) in product(lines, meanings):
-        if match := line.search(pattern):
-            message, remedy = (words.format(*match.groups(), line=line.quoted) for words in wording)
+    for line, (code, meaning) in product(lines, MEANINGS[severity].items()):
+        if match := line.search(meaning["pattern"]):
+            words = (meaning.get(part, "") for part in ("message", "remedy"))
+            message, remedy = (each.format(*match.groups(), line=line.quoted) for each in words)
             findings.append(Finding(severity, code, message, remedy, line.quoted))
     return findings
 
@@ -177,7 +154,7 @@ def _cause(errors: list[str], crash: str | None, exit_code: int | None) -> Findi
     """Of a failure that no known message explains."""
     if crash == "Killed" or exit_code == 128 + signal.SIGKILL:
         message = "The runner was killed, which is what systems do when memory runs out."
-        return Finding("error", "killed", message, messages.LESS_MEMORY)
+        return Finding("error", "killed", message, MEANINGS["error"]["out_of_memory"]["remedy"])
     if errors:
         message, remedy = f"The first error is: {errors[0]}.", "Look it up in ExecuTorch's issues."
         return Finding("error", "unknown_error", message, remedy, errors[0])
@@ -185,13 +162,11 @@ def _cause(errors: list[str], crash: str | None, exit_code: int | None) -> Findi
         remedy = "If this was the Vulkan file, try the XNNPACK one, to rule out the GPU's driver."
         return Finding("error", "crash", f"The runner crashed, giving no reason: {crash}.", remedy)
     ending = f"The runner ended with exit code {exit_code}" if exit_code else "The log ends"
-    return Finding(
-        "error",
-        "no_result",
-        f"{ending} with no result and no message.",
+    remedy = (
         "If stdout went elsewhere, include it. Otherwise check the paths, and use a runner with "
-        "logging, as 03_build makes; some send their log to `adb logcat`.",
+        "logging, as 03_build makes; some send their log to `adb logcat`."
     )
+    return Finding("error", "no_result", f"{ending} with no result and no message.", remedy)
 
 
 def _how_it_stopped(log: str) -> list[Finding]:

@@ -1,55 +1,29 @@
 """Runners: commands with `llama_main`'s flags and output."""
 
-from dataclasses import dataclass
-from functools import cached_property
-
-from nbhelpers._core import process
-from nbhelpers._core.errors import CookbookError
+from nbhelpers._core import CookbookError
 from nbhelpers.backends import BACKENDS
 from nbhelpers.export import Program
-from nbhelpers.target import HOST, Target, Upload
+from nbhelpers.target import HOST, Target
 from nbhelpers.workspace import Artifact, Json, Workspace, tool_versions
 
 BINARY = "llama_main"
 
 
-@dataclass(frozen=True)
 class Runner:
     """A `llama_main` in the workspace or, with no artifact, ExecuTorch's Python runtime."""
 
-    artifact: Artifact | None = None
-
-    @property
-    def backends(self) -> list[str]:
-        in_python = [name for name, backend in BACKENDS.items() if backend.in_python]
-        return self.artifact.facts["backends"] if self.artifact else in_python
-
-    @property
-    def can_trace(self) -> bool:
-        return not self.artifact or "tracing" in self.artifact.facts["binary"]["features"]
-
-    @cached_property
-    def predates_1_5(self) -> bool:
-        """Judged by a shader that came with that release, just after the fix for long chunks."""
-        return (
-            bool(self.artifact) and b"unfold_copy_buffer" not in self.uploads[0].path.read_bytes()
-        )
-
-    @property
-    def name(self) -> str:
-        if self.artifact:
+    def __init__(self, artifact: Artifact | None = None) -> None:
+        self.artifact, self.binary = artifact, [artifact.folder / BINARY] if artifact else []
+        # Judged by a shader that came with that release, just after the fix for long chunks.
+        self.predates_1_5 = any(b"unfold_copy_buffer" not in b.read_bytes() for b in self.binary)
+        self.can_trace = not artifact or "tracing" in artifact.facts["binary"]["features"]
+        if artifact:
             slowed = " (tracing)" if self.can_trace else ""  # it times each operator, asked or not
-            return f"{BINARY} {self.artifact.sha256(BINARY)[:12]}{slowed}"
-        return f"Python runtime {tool_versions('executorch')['executorch']}"
-
-    @property
-    def uploads(self) -> list[Upload]:
-        if not self.artifact:
-            return []
-        return [Upload(self.artifact.folder / BINARY, self.artifact.sha256(BINARY), True)]
-
-    def command(self, uploaded: list[str]) -> list[str]:
-        return uploaded or process.python_module("nbhelpers.run.host_runner")
+            self.name = f"{BINARY} {artifact.sha256(BINARY)[:12]}{slowed}"
+            self.backends: list[str] = artifact.facts["backends"]
+        else:
+            self.name = f"Python runtime {tool_versions('executorch')['executorch']}"
+            self.backends = [name for name, backend in BACKENDS.items() if backend.in_python]
 
     def choose(self, programs: list[Program], backend: str = "") -> Program:
         """The program for `backend`; with none named, the GPU's if this runner can run it."""
@@ -65,11 +39,9 @@ class Runner:
         )
 
 
-def runner_for(
-    workspace: Workspace, build: Json, target: Target, *, tracing: bool = False
-) -> Runner:
-    """The runner that 03_build, whose note is `build`, prepared for this kind of target."""
-    if folders := build["runners"].get(target.platform):
+def runner_for(workspace: Workspace, built: Json, target: Target, tracing: bool = False) -> Runner:
+    """The one for this kind of target, of those that 03_build has `built` for each platform."""
+    if folders := built.get(target.platform):
         # A runner that was built elsewhere stands alone, and does both jobs as best it can.
         folder = folders.get("tracing" if tracing else "plain") or next(iter(folders.values()))
         return Runner(workspace.open(folder))

@@ -12,9 +12,9 @@ from executorch.examples.llm_server.python import session_runtime as upstream
 from executorch.examples.llm_server.python.errors import GenerationError
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
+from nbhelpers._core import Json
 from nbhelpers.serve.options import Job
 from nbhelpers.serve.tool_calls import Chat
-from nbhelpers.workspace import Json
 
 
 def _before(text: str, marks: Iterable[str]) -> str:

@@ -10,18 +10,14 @@ from huggingface_hub.file_download import http_get
 from huggingface_hub.utils import get_session
 from tqdm.utils import CallbackIOWrapper
 
-from nbhelpers._core.console import Progress
-from nbhelpers._core.errors import CookbookError
+from nbhelpers._core import CookbookError, Progress
 from nbhelpers.workspace import Artifact, Workspace, digest, require_disk
 
 
 def fetch(workspace: Workspace, url: str) -> Artifact:
     """The unpacked content of a .tar.gz. The archive itself is deleted once that is whole."""
-
-    def build(folder: Path) -> None:
-        unpack(download(url, workspace.root / "downloads"), folder)
-
-    return workspace.make("archives", url.rpartition("/")[2], {"url": url}, build)
+    name, kept = url.rpartition("/")[2], workspace.root / "downloads"
+    return workspace.make("archives", name, {"url": url}, lambda f: unpack(download(url, kept), f))
 
 
 def download(url: str, folder: Path) -> Path:
@@ -37,9 +33,8 @@ def download(url: str, folder: Path) -> Path:
             sizes = {"resume_size": file.tell(), "expected_size": size or None}
             http_get(url, file, headers=plain, tqdm_class=Progress, **sizes)  # type: ignore[arg-type]
     except (HTTPError, OSError) as error:
-        raise CookbookError(
-            f"The download failed ({error}). Run again: it goes on from where it stopped."
-        ) from error
+        remedy = "Run again: it goes on from where it stopped."
+        raise CookbookError(f"The download failed ({error}). {remedy}") from error
     return path
 
 

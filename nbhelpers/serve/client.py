@@ -4,22 +4,20 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, field
 from json import JSONDecodeError
 from statistics import median_low
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import openai
 
-from nbhelpers._core.console import Progress
-from nbhelpers._core.errors import CookbookError
+from nbhelpers._core import CookbookError, Progress, host_cores
 from nbhelpers.compare import results
 from nbhelpers.run.check import check_answers
 from nbhelpers.run.generate import Deployment
 from nbhelpers.run.runlog import Metrics, with_rates
 from nbhelpers.serve.access import KEY_VARIABLE, api_key, is_loopback
-from nbhelpers.target import HOST, Host
+from nbhelpers.target import HOST
 from nbhelpers.workspace import Json, unique_name
 
 # Each request opens differently, so that a server cannot reuse an earlier prefill.
@@ -28,32 +26,27 @@ NO_KEY = "no-key"  # given none, the client would send OPENAI_API_KEY to a stran
 HEADERS = {"host", "accept", "accept-encoding", "content-length", "content-type", "user-agent"}
 
 
-@dataclass(frozen=True)
-class Reply:
+class Reply(NamedTuple):
     question: str
     text: str
     metrics: Metrics
     usage: Any  # the server's own counts, if it gave them
 
 
-@dataclass
 class Endpoint:
-    base_url: str
-    model: str = ""  # empty takes the first that the server lists
-    key_variable: str = KEY_VARIABLE
-    client: openai.OpenAI = field(init=False, repr=False)
+    """With no `model`, it takes the first that the server lists."""
 
-    def __post_init__(self) -> None:
-        local = is_loopback(urlsplit(self.base_url).hostname or "")
+    def __init__(self, base_url: str, model: str = "", key_variable: str = KEY_VARIABLE) -> None:
+        self.base_url, self.key_variable = base_url, key_variable
+        remote = not is_loopback(urlsplit(base_url).hostname or "")
+        hooks = {"request": [self._only_our_key]}
         self.client = openai.OpenAI(
-            base_url=self.base_url,
-            api_key=api_key(self.key_variable) or NO_KEY,
+            base_url=base_url,
+            api_key=api_key(key_variable) or NO_KEY,
             max_retries=0,  # a retry would be timed as a slow answer
-            http_client=openai.DefaultHttpxClient(
-                trust_env=not local, event_hooks={"request": [self._only_our_key]}
-            ),
+            http_client=openai.DefaultHttpxClient(trust_env=remote, event_hooks=hooks),
         )
-        self.model = self.model or self._first_model()
+        self.model = model or self._first_model()
 
     def _only_our_key(self, request: Any) -> None:
         """The client adds headers from `OPENAI_*` variables, which are meant for OpenAI alone."""
@@ -94,16 +87,11 @@ class Endpoint:
         """One greedy answer. Times come from the stream, and counts from the server."""
         text, usage, reason = "", None, None
         arrivals: list[float] = []
+        asked: Json = {"model": self.model, "messages": messages, "max_tokens": max_tokens}
+        asked |= {"temperature": 0, "stream_options": {"include_usage": True}}
         with self.explained():
             start = time.perf_counter()
-            for chunk in self.client.chat.completions.create(
-                model=self.model,
-                messages=messages,
-                max_tokens=max_tokens,
-                temperature=0,
-                stream=True,
-                stream_options={"include_usage": True},
-            ):
+            for chunk in self.client.chat.completions.create(**asked, stream=True):
                 usage = chunk.usage or usage
                 for choice in chunk.choices or []:
                     reason = choice.finish_reason or reason
@@ -134,10 +122,9 @@ def _verdicts(replies: list[Reply], deployment: Deployment | None) -> list[str]:
         # SentencePiece's decoder has dropped the space that tells which the first token was.
         return ["unchecked"] * len(replies)
     # JSON cannot carry bytes that are not text, so an answer is checked up to the first of those.
+    prompts = [program.tokenizer.chat_prompt(reply.question) for reply in replies]
     texts = [reply.text.partition("\ufffd")[0].encode() for reply in replies]
-    answers = [
-        *zip(map(program.tokenizer.chat_prompt, (r.question for r in replies)), texts, strict=True)
-    ]
+    answers = list(zip(prompts, texts, strict=True))
     verdicts = check_answers(deployment.workspace, program, answers, deployment.cpu_threads)
     return [v.check if text else "unchecked" for v, text in zip(verdicts, texts, strict=True)]
 
@@ -164,7 +151,7 @@ def measure(
     outcomes: list[tuple[int, Reply | CookbookError]] = []
     # A phone's lock is taken by the server, for each request.
     on_host = deployment and deployment.target.name == HOST
-    with Host().exclusive() if on_host else nullcontext():
+    with host_cores(shared=False) if on_host else nullcontext():
         for clients in Progress([*concurrency] * repeats, desc="Measuring", unit=" rounds"):
             numbers = range(len(outcomes) + 1, len(outcomes) + 1 + clients)
             with ThreadPoolExecutor(clients) as pool:

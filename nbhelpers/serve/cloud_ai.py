@@ -1,41 +1,35 @@
 """Llama 3.2 3B on Qualcomm Cloud AI 100 cards, through Qualcomm's fork of vLLM."""
 
 import json
-import os
 import re
 import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from nbhelpers._core import process
-from nbhelpers._core.checklist import Check
-from nbhelpers._core.console import shorten
-from nbhelpers._core.errors import CookbookError
+from nbhelpers._core import Check, CookbookError, process, shorten
 from nbhelpers.serve import archive
-from nbhelpers.serve.access import api_key
-from nbhelpers.serve.launch import LOOPBACK, Server
+from nbhelpers.serve.launch import LOOPBACK
 from nbhelpers.workspace import Json, Workspace
 
 # A QPC is a model compiled for the card. These values are fixed in it.
 QPC: Json = json.loads((Path(__file__).parents[1] / "data" / "cloud_ai_100.json").read_bytes())
-PROGRAM_FILE, QAIC_UTIL = "programqpc.bin", "opt/qti-aic/tools/qaic-util"
+PROGRAM_FILE, QAIC_UTIL = "programqpc.bin", Path("/opt/qti-aic/tools/qaic-util")
 _UNPARSEABLE = re.compile(r"[\s:=,|]")  # vLLM splits --override-qaic-config on these
 
 
-def cards(system_root: Path = Path("/")) -> list[int]:
+def cards() -> list[int]:
     """Ids of the devices that are ready. One that is in error shows in /dev/accel all the same."""
-    tool = system_root / QAIC_UTIL
-    report = process.run([tool, "-q"], timeout=60, show=False).text if tool.is_file() else ""
+    report = process.run([QAIC_UTIL, "-q"], timeout=60).stdout if QAIC_UTIL.is_file() else ""
     states = re.findall(r"^QID\s+(\d+).*?^\s*Status\s*:\s*(\w+)", report, re.M | re.S)
     return [int(qid) for qid, state in states if state == "Ready"]
 
 
-def examine(vllm_python: str, needed: bool = True, system_root: Path = Path("/")) -> list[Check]:
-    ready, count, python = cards(system_root), QPC["devices"], shutil.which(vllm_python)
+def examine(vllm_python: str, needed: bool = True) -> list[Check]:
+    ready, count, python = cards(), QPC["devices"], shutil.which(vllm_python)
     finds_vllm = ["-c", "import importlib.util as u, sys; sys.exit(not u.find_spec('vllm'))"]
-    sdk = (system_root / QAIC_UTIL).is_file()
-    vllm = bool(python and process.run([python, *finds_vllm], show=False).exit_code == 0)
+    sdk = QAIC_UTIL.is_file()
+    vllm = bool(python and process.run([python, *finds_vllm]).returncode == 0)
     more = f"This QPC needs {count}. Join the group qaic, and see `qaic-util -q`."
     install = f"Install the Cloud AI Platform and Apps SDKs {QPC['sdk']}."
     fork = "Set vllm_python to a Python that has Qualcomm's fork, or use its container."
@@ -44,12 +38,6 @@ def examine(vllm_python: str, needed: bool = True, system_root: Path = Path("/")
         Check("SDK", "found" if sdk else "no qaic-util", sdk, install, needed),
         Check("vLLM", "found" if vllm else "missing", vllm, fork, needed),
     ]
-
-
-def start(workspace: Workspace, command: list[str], port: int) -> Server:
-    # By the user's PATH: commands that we start would find this environment's Python first.
-    env = {"PATH": os.environ["PATH"]} | ({"VLLM_API_KEY": api_key()} if api_key() else {})
-    return Server(command, port, workspace.new_log("vllm"), timeout=1800, env=env)
 
 
 def download(workspace: Workspace, kind: str = "qpc") -> Path:

@@ -1,17 +1,14 @@
 """Start a server on loopback, wait until it answers or say why it died, and stop it."""
 
 import socket
-import subprocess
 import time
-from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 import httpx
 
-from nbhelpers._core import process
-from nbhelpers._core.console import Progress, shorten, show_command
-from nbhelpers._core.errors import CookbookError
+from nbhelpers._core import CookbookError, Progress, process, shorten, show_command
 
 LOOPBACK = "127.0.0.1"
 STOP_GRACE_SECONDS = 30  # vLLM takes a while to release a card
@@ -36,45 +33,29 @@ class Server:
     """A running server. It also ends when this process does, however that happens."""
 
     def __init__(
-        self,
-        argv: process.Argv,
-        port: int,
-        log: Path,
-        timeout: float = 600,
-        env: Mapping[str, str] | None = None,
+        self, argv: process.Argv, port: int, log: Path, timeout: float = 600, **options: Any
     ) -> None:
         self.base_url, self.log = f"http://{LOOPBACK}:{free_port(port)}/v1", log
         show_command(argv)
         with ExitStack() as stack, log.open("ab") as output:
-            started = process.started(
-                argv, env=env, grace_seconds=STOP_GRACE_SECONDS, stdout=output, stderr=output
-            )
-            self.process = stack.enter_context(started)
+            options |= {"grace_seconds": STOP_GRACE_SECONDS, "stdout": output, "stderr": output}
+            self.process = stack.enter_context(process.started(argv, **options))
             self._wait_until_ready(timeout)
-            self._running = _STARTED.enter_context(stack.pop_all())
-
-    def stop(self) -> None:
-        self._running.close()
+            self.stop = _STARTED.enter_context(stack.pop_all()).close
 
     def _wait_until_ready(self, timeout: float) -> None:
         deadline = time.monotonic() + timeout
         with Progress(desc="Waiting for the server", bar_format="{desc} {elapsed}") as bar:
-            while not self._answers():
+            while (code := self.process.poll()) is None and time.monotonic() < deadline:
+                with suppress(httpx.TransportError):
+                    reply = httpx.get(f"{self.base_url}/models", timeout=2, trust_env=False)
+                    if reply.status_code in (200, 401):  # 401 is a ready server that wants its key
+                        return
+                time.sleep(0.3)
                 bar.update()
-                with suppress(subprocess.TimeoutExpired):
-                    raise self._failure(f"exited with code {self.process.wait(0.3)}")
-                if time.monotonic() > deadline:
-                    raise self._failure(f"was not ready after {timeout:g} seconds")
-
-    def _answers(self) -> bool:
-        try:
-            reply = httpx.get(f"{self.base_url}/models", timeout=2, trust_env=False)
-        except httpx.TransportError:
-            return False
-        return reply.status_code in (200, 401)  # 401 is a ready server that wants its key
-
-    def _failure(self, what: str) -> CookbookError:
+        late = f"was not ready after {timeout:g} seconds"
+        what = late if code is None else f"exited with code {code}"
         last_lines = "\n".join(self.log.read_text(errors="replace").strip().splitlines()[-6:])
-        return CookbookError(
+        raise CookbookError(
             f"The server {what}. Its last words:\n{shorten(last_lines)}\nLog: {shorten(self.log)}"
         )

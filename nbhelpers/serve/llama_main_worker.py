@@ -6,9 +6,9 @@ from contextlib import suppress
 
 from executorch.examples.llm_server.python.worker_client import WorkerStats
 
+from nbhelpers._core import Json
 from nbhelpers.run.generate import Deployment
 from nbhelpers.serve.options import Job, Options, refuse
-from nbhelpers.workspace import Json
 
 
 def refuse_what_it_lacks(options: Options) -> None:
@@ -43,12 +43,13 @@ class LlamaMainWorker:
                 raise _Stopped
 
         flags: Json = {"max_new_tokens": job.max_tokens, "temperature": job.temperature}
+        log = self._deployment.workspace.new_log("request")
         with suppress(_Stopped):
-            run = self._deployment.generate(job.prompt, on_text=emit, keep_log=False, **flags)
+            run = self._deployment.generate(job.prompt, on_text=emit, log=log, **flags)
+        log.unlink(missing_ok=True)  # it holds the client's text, so only a failure's is kept
         # A runner that is stopped early reports no count.
         count = (run.metrics["generated_tokens"] or 0) + 1 if run else len(tokenizer.encode(text))
         # Not `stop_reason`: the runner goes on past an EOS that is its very first token.
         ended = not run or any(eos.encode() in run.output for eos in tokenizer.eos_texts)
-        on_stats(
-            WorkerStats(len(tokenizer.encode(job.prompt)), count, "stop" if ended else "length")
-        )
+        reason = "stop" if ended else "length"
+        on_stats(WorkerStats(len(tokenizer.encode(job.prompt)), count, reason))

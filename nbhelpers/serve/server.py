@@ -12,8 +12,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp
 
-from nbhelpers._core import process
-from nbhelpers._core.errors import CookbookError
+from nbhelpers._core import CookbookError, process
 from nbhelpers.run.generate import Deployment
 from nbhelpers.serve.access import KEY_VARIABLE, api_key, is_loopback
 from nbhelpers.serve.admission import Admission

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from executorch.examples.llm_server.python.tool_parsers import HermesDetector
 
+from nbhelpers._core import Json
 from nbhelpers.serve.options import ChatOptions, Tool, bad_request, for_template
-from nbhelpers.workspace import Json
 
 TAG = "<tool_call>"
 

@@ -1,6 +1,4 @@
 """Where things run: this computer, or a phone over adb."""
 
-from nbhelpers.target.base import HOST, Conditions, Host, Target, Upload, Watch
+from nbhelpers.target.base import DUMP_FILE, HOST, Conditions, Host, Target
 from nbhelpers.target.connection import connect
-
-__all__ = ["HOST", "Conditions", "Host", "Target", "Upload", "Watch", "connect"]

@@ -2,13 +2,12 @@
 
 import re
 import socket
-import struct
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import adbutils
 
-from nbhelpers._core.errors import CookbookError, unknown_name
+from nbhelpers._core import CookbookError, require_known
 
 ONLY_PHONE = "phone"
 STALL_SECONDS = 120
@@ -24,24 +23,12 @@ FIX_BY_STATE = {
         "android-sdk-platform-tools-common), join the group plugdev, and replug the phone."
     ),
 }
-OTHER_FIX = "Start Android normally, unlock the phone and replug it."
-
-
-class Client(adbutils.AdbClient):
-    def make_connection(self, timeout: float | None = None) -> adbutils.AdbConnection:
-        # File transfers have no timeout of their own. Python's would break them, by making
-        # `send` partial, so ask the kernel for one.
-        connection = super().make_connection(timeout)
-        for option in (socket.SO_SNDTIMEO, socket.SO_RCVTIMEO):
-            stall = struct.pack("ll", STALL_SECONDS, 0)
-            connection.conn.setsockopt(socket.SOL_SOCKET, option, stall)
-        return connection
 
 
 @contextmanager
-def _server() -> Iterator[Client]:
+def _server() -> Iterator[adbutils.AdbClient]:
     try:
-        yield Client()
+        yield adbutils.AdbClient()
     except (adbutils.AdbError, OSError) as error:
         raise CookbookError(
             f"The adb server is not answering ({error}). Install Android's platform-tools, "
@@ -50,10 +37,10 @@ def _server() -> Iterator[Client]:
 
 
 def server_is_running() -> bool:
-    client = Client()
-    with socket.socket() as probe:
-        probe.settimeout(1)
-        return probe.connect_ex((client.host, client.port)) == 0
+    client = adbutils.AdbClient()
+    with suppress(OSError), socket.create_connection((client.host, client.port), timeout=1):
+        return True
+    return False
 
 
 def list_phones() -> dict[str, str]:
@@ -86,18 +73,15 @@ def choose(wanted: str, phones: dict[str, str], identify: Callable[[str], str] =
                 f"Several phones are connected. Give one as the target: {', '.join(live)}."
             )
         serial = min(live, key=lambda name: "." in name)  # a cable before Wi-Fi
-    if serial not in phones:
-        raise unknown_name("target", serial, ["host", *phones])
-    if (state := phones[serial]) != "device":
-        raise CookbookError(f"The phone {serial} is in the state {state!r}. {fix_for(state)}")
+    require_known("target", serial, ["host", *phones])
+    if (state := phones.get(serial, "absent")) != "device":
+        fix = FIX_BY_STATE.get(state, "Start Android normally, unlock the phone and replug it.")
+        raise CookbookError(f"The phone {serial} is in the state {state!r}. {fix}")
     return serial
 
 
-def fix_for(state: str) -> str:
-    return "" if state == "device" else FIX_BY_STATE.get(state, OTHER_FIX)
-
-
-def find(wanted: str) -> adbutils.AdbDevice:
+def find(wanted: str) -> tuple[adbutils.AdbDevice, list[str]]:
+    """The phone in adbutils, and the start of an `adb` command that reaches it."""
     phones = list_phones()
     with _server() as client:
         if re.fullmatch(r"[\w.-]+:\d+", wanted) and phones.get(wanted) in (None, "offline"):
@@ -110,7 +94,9 @@ def find(wanted: str) -> adbutils.AdbDevice:
                     f"adb: {answer}. Turn on Wireless debugging, run `adb pair` once, and use the "
                     "address and port that the phone shows now."
                 )
-        return client.device(choose(wanted, phones, lambda name: _identity(client.device(name))))
+        serial = choose(wanted, phones, lambda name: _identity(client.device(name)))
+        server = ["-H", client.host, "-P", str(client.port)]
+        return client.device(serial), [adbutils.adb_path(), *server, "-s", serial]
 
 
 def _identity(device: adbutils.AdbDevice) -> str:

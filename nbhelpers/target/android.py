@@ -20,14 +20,12 @@ def properties(getprop: str) -> dict[str, str]:
     return dict(re.findall(r"^\[([^\]]+)\]: \[(.*)\]\s*$", getprop, re.MULTILINE))
 
 
-def available_memory_bytes(meminfo: str) -> int | None:
-    match = re.search(r"^MemAvailable:\s+(\d+) kB", meminfo, re.MULTILINE)
-    return int(match[1]) * 1024 if match else None
-
-
-def free_disk_bytes(df_k: str) -> int | None:
-    match = re.search(r"\s(\d+)\s+\d+%\s", df_k)
-    return int(match[1]) * 1024 if match else None
+def room(meminfo: str, df_k: str) -> dict[str, int | None]:
+    memory, disk = _number("MemAvailable", meminfo), re.search(r"\s(\d+)\s+\d+%\s", df_k)
+    return {
+        "free_memory_bytes": memory and memory * 1024,
+        "free_disk_bytes": int(disk[1]) * 1024 if disk else None,
+    }
 
 
 def gpu(vkjson: str, surface_flinger: str) -> str | None:
@@ -76,5 +74,5 @@ def crash_lines(logcat: str, pid: str) -> list[str]:
 
 
 def _number(name: str, text: str) -> int | None:
-    match = re.search(rf"^\s*{name}: (-?\d+)", text, re.MULTILINE)
+    match = re.search(rf"^\s*{name}: +(-?\d+)", text, re.MULTILINE)
     return int(match[1]) if match else None

@@ -3,22 +3,20 @@
 import mmap
 import platform
 import re
-import shutil
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, Protocol
 
 import psutil
 
-from nbhelpers._core import process
-from nbhelpers._core.locks import machine_lock
+from nbhelpers._core import Json, host_cores, process
 from nbhelpers._core.process import Completed
-from nbhelpers.workspace import Json
 
-HOST = "host"
+HOST, DUMP_FILE = "host", "run.etdump"
+Watch = Callable[[Callable[[], str]], None]  # is polled with a function that reads the memory map
 HOT_CELSIUS = 45  # taken for throttling on phones that report no thermal status
 CAPPED_SPEED = 0.9  # a cool phone may still keep its last, boost step in reserve
 
@@ -42,23 +40,6 @@ class Conditions:
         return self.thermal_status > 0
 
 
-@dataclass(frozen=True)
-class Upload:
-    path: Path
-    sha256: str
-    executable: bool = False
-
-
-class Watch(NamedTuple):
-    """How a command is followed. Either callback may raise to stop it."""
-
-    timeout: float
-    log: Path  # gets both streams
-    on_stdout: Callable[[bytes], None]
-    on_poll: Callable[[Callable[[], str]], None]  # gets a function that reads its memory map
-    show: bool
-
-
 class Target(Protocol):
     name: str
     platform: str  # such as android-arm64-v8a or linux-x86_64: what a runner must be built for
@@ -68,23 +49,14 @@ class Target(Protocol):
 
     def conditions(self) -> Conditions: ...
 
-    def in_use(self) -> AbstractContextManager[None]:
-        """Held while a runner runs."""
-
     def exclusive(self) -> AbstractContextManager[None]:
         """Held while speed is measured."""
 
-    def put(self, uploads: Sequence[Upload], memory_bytes: float = 0) -> list[str]:
+    def put(self, files: Sequence[Path], memory_bytes: float = 0) -> list[str]:
         """Make files available, and return their paths on the target."""
 
-    def scratch(self, files: dict[str, bytes]) -> AbstractContextManager[str]:
-        """A folder that holds `files`, for one command."""
-
-    def run(self, argv: Sequence[str], folder: str, watch: Watch) -> Completed:
-        """Run a command in `folder`, polling it a few times a second."""
-
-    def fetch(self, path: str, destination: Path) -> bool:
-        """Copy a file here; False when it does not exist."""
+    def run(self, argv: Sequence[str], folder: Path, watch: Watch, **options: Any) -> Completed:
+        """`process.run` among the files of `folder`, to which the command may add `DUMP_FILE`."""
 
 
 class Host:
@@ -107,39 +79,15 @@ class Host:
             return Conditions()
         return Conditions(battery_percent=round(battery.percent), charging=battery.power_plugged)
 
-    def in_use(self) -> AbstractContextManager[None]:
-        return nullcontext()
-
     def exclusive(self) -> AbstractContextManager[None]:
-        return machine_lock(HOST)
+        return host_cores(shared=False)
 
-    @staticmethod
-    def busy() -> AbstractContextManager[None]:
-        """Held by heavy work, which may overlap other such work but not a measurement."""
-        return machine_lock(HOST, shared=True)
+    def put(self, files: Sequence[Path], memory_bytes: float = 0) -> list[str]:
+        return [str(file) for file in files]
 
-    def put(self, uploads: Sequence[Upload], memory_bytes: float = 0) -> list[str]:
-        return [str(upload.path) for upload in uploads]
-
-    @contextmanager
-    def scratch(self, files: dict[str, bytes]) -> Iterator[str]:
-        with tempfile.TemporaryDirectory(prefix="nbhelpers-") as folder:
-            for name, content in files.items():
-                Path(folder, name).write_bytes(content)
-            yield folder
-
-    def run(self, argv: Sequence[str], folder: str, watch: Watch) -> Completed:
-        timeout, log, on_stdout, on_poll, show = watch
-
-        def poll(pid: int) -> None:
-            on_poll(lambda: _read_proc(f"{pid}/maps"))
-
-        return process.run(
-            argv, cwd=folder, timeout=timeout, log=log, on_stdout=on_stdout, on_poll=poll, show=show
-        )
-
-    def fetch(self, path: str, destination: Path) -> bool:
-        return Path(path).is_file() and bool(shutil.move(path, destination))
+    def run(self, argv: Sequence[str], folder: Path, watch: Watch, **options: Any) -> Completed:
+        options["on_poll"] = lambda pid: watch(partial(_read_proc, f"{pid}/maps"))
+        return process.run(argv, cwd=folder, **options)
 
 
 def _read_proc(name: str) -> str:
