@@ -123,6 +123,9 @@ def test_the_phone_picker_finds_a_phone_and_shows_the_line_that_connects_to_it(l
     page.get_by_role("button", name="Look for phones").click()
     page.locator(".widget-dropdown select").select_option(phone.serial)
     expect(page.locator(".widget-html-content").first).to_contain_text(f"target = '{phone.serial}'")
+    phone.unplug()
+    page.locator(".widget-dropdown select").select_option("phone")
+    expect(page.locator(".widget-html-content").first).to_contain_text("cable")
     expect(run_last_cell(page)).to_contain_text("linux")
 
 

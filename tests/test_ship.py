@@ -13,9 +13,10 @@ import pytest
 import tiny
 from support import TINY, last_executed, nbhelpers, outputs_of
 
-from nbhelpers import CookbookError
+from nbhelpers import CookbookError, export
 from nbhelpers.compare import results
 from nbhelpers.notes import Notes, notebook_path
+from nbhelpers.workspace import Workspace
 
 CELLS = {
     c.id: c.source for c in nbformat.read(notebook_path("ship"), 4).cells if c.cell_type == "code"
@@ -155,6 +156,14 @@ def test_a_failure_through_the_server_is_credited_to_08(ship, notes):
     results.append(results.path_in(notes.workspace), [sample])
     with pytest.raises(CookbookError, match=r"xnnpack\.pte failed its check in 08_serve"):
         ship()
+
+
+def test_no_release_is_claimed_for_a_file_from_elsewhere(ship, notes, tmp_path):
+    own, space = notes.programs()[1], Workspace(tmp_path / "elsewhere")
+    foreign = export.adopt(space, str(own.path), str(own.tokenizer.path))
+    Notes(space).put("export", {"facts": {"programs": [foreign.artifact.place]}})
+    assert ship("readme-code", workspace=space.root)["manifest"]["runtime"]["release"] is None
+    assert ship("readme-code")["manifest"]["runtime"]["release"] == "1.5.1"
 
 
 def test_the_readme_warns_of_old_runtimes_and_of_tokenizers_only_where_it_must(ship, notes):
