@@ -80,9 +80,12 @@ def run(
     start, polled = time.monotonic(), 0.0
     stdout, stderr = bytearray(), bytearray()
     options |= {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with open(log or os.devnull, "ab", buffering=0) as log_file, started(argv, **options) as child:
+    with (
+        open(log or os.devnull, "ab", buffering=0) as log_file,
+        started(argv, **options) as child,
+        selectors.DefaultSelector() as streams,
+    ):
         assert child.stdout and child.stderr
-        streams = selectors.PollSelector()
         streams.register(child.stdout, selectors.EVENT_READ, stdout)
         streams.register(child.stderr, selectors.EVENT_READ, stderr)
         while streams.get_map() or child.poll() is None:
@@ -116,8 +119,8 @@ def follow(
     with Progress(total=1.0, desc=label, miniters=0, bar_format=BAR_FORMAT, disable=quiet) as bar:
 
         def on_stdout(chunk: bytes) -> None:
-            for done, total, phase in re.findall(rb"(?m)^\[(\d+)/(\d+)\] ([ -~]{,40})", chunk):
-                bar.postfix = phase.decode()
+            for done, total, phase in re.findall(rb"(?m)^\[(\d+)/([1-9]\d*)\] (.{,40})", chunk):
+                bar.postfix = phase.decode(errors="ignore")
                 bar.update(int(done) / int(total) - bar.n)
 
         def on_poll(_pid: int) -> None:

@@ -36,7 +36,7 @@ class Phone:
         self._make_room = f"Free some space, or run `nbhelpers clean --target {self.name}`."
 
     def shell(self, command: str, timeout: float = adb.STALL_SECONDS) -> str:
-        """What a short command prints. One that fails prints nothing."""
+        """What a short command prints, without its complaints."""
         try:
             return str(self._device.shell2(command, timeout, rstrip=True, v2=True).stdout)
         except (adbutils.AdbError, EOFError, OSError) as error:
@@ -135,7 +135,8 @@ class Phone:
             bar.update(size - bar.n)
         if self._sha256(partial) != file_sha256(file):
             raise CookbookError(f"{file.name} arrived damaged on {self.name}. Try another cable.")
-        self.shell(f"chmod {644 if file.suffix else 755} {partial} && mv {partial} {path}")
+        mode = 644 if file.suffix else 755  # only the runner has no suffix
+        self.shell(f"chmod {mode} {partial} && mv {partial} {path}")
         self._verified.add(path)
 
     def _transfer(self, verb: str, source: Any, to: Any, bar: Progress | None = None) -> None:
