@@ -102,6 +102,12 @@ def test_a_bad_record_is_named_by_its_line(bad, cause, tmp_path):
         read_text_or_chats(saved(tmp_path, f"[\n{good},\n{bad},\n{good}]", "chats.json"))
 
 
+@pytest.mark.parametrize("text", ["[{0},\n{0},\n", "[{0},\n{0}", "{0}\n{0}]"])
+def test_a_list_that_was_cut_between_its_records_is_refused(text, tmp_path):
+    with pytest.raises(CookbookError, match="bad JSON"):
+        read_text_or_chats(saved(tmp_path, text.format(json.dumps(openai("a", "b"))), "a.json"))
+
+
 WORDS = st.sampled_from(
     [
         "messages",

@@ -184,6 +184,7 @@ def test_choosing_a_recipe_changes_the_estimate_and_not_the_notebook(lab):
     before = estimate.inner_text()
     page.locator(".widget-dropdown select").first.select_option("tutorial")
     expect(estimate).not_to_have_text(before, use_inner_text=True)
+    expect(estimate).to_contain_text("tutorial")
     expect(page.locator(".widget-html-content pre")).to_contain_text("recipe = 'tutorial'")
     expect(run_last_cell(page)).to_contain_text("calibrated")
 

@@ -384,7 +384,7 @@ def test_a_file_must_stop_where_its_tokenizer_ends_a_turn(space, stops, rows, me
 
     def check(stops, rows):
         metadata = {"use_kv_cache": True, "get_max_seq_len": 64, "get_eos_ids": stops}
-        contents = {"backends": ["xnnpack"], "vocab_size": rows}
+        contents = {"backends": ["xnnpack"], "vocab_size": rows, "forces_fp16": False}
         check_foreign("a.pte", contents | {"metadata": metadata}, tokenizer)
 
     check([2], 272)

@@ -18,7 +18,7 @@ from nbhelpers import build, profile
 from nbhelpers._core.errors import CookbookError
 from nbhelpers.run.generate import Deployment
 from nbhelpers.run.runner import Runner
-from nbhelpers.target import adb, android, connect
+from nbhelpers.target import DUMP_FILE, adb, android, connect
 from nbhelpers.target import phone as phone_module
 from nbhelpers.workspace import file_sha256
 
@@ -116,6 +116,37 @@ def test_a_phone_lost_in_mid_push_is_named_and_the_next_push_recovers(phone, tmp
     connect(phone.serial).put([big])
     (stored,) = phone.data.glob("nbhelpers/*")
     assert file_sha256(stored) == file_sha256(big)
+
+
+def test_a_file_that_the_phone_will_not_rename_is_named_and_not_left_behind(phone, tmp_path):
+    file = upload(tmp_path / "model.pte", 1)
+    (path,) = connect(phone.serial).put([file])
+    phone.shell(f"rm {path}; mkdir -p {path}/$(basename {path}).{phone_module.OWNER}.partial/a")
+    with pytest.raises(CookbookError, match="refused: mv"):
+        connect(phone.serial).put([file])
+    assert not list(phone.data.glob("nbhelpers/*.partial"))
+
+
+def test_a_dump_that_changes_on_its_way_from_the_phone_is_refused(phone, tmp_path, monkeypatch):
+    target, job = connect(phone.serial), tmp_path / "job"
+    job.mkdir()
+    (job / "prompt.txt").touch()
+    transfer = target._transfer
+
+    def damaging(verb, *arguments):
+        transfer(verb, *arguments)
+        if verb == "pull":
+            (job / DUMP_FILE).write_text("other")
+
+    def trace():
+        argv = ["sh", "-c", f"echo events > {DUMP_FILE}"]
+        target.run(argv, job, lambda _: None, show=False, log=tmp_path / "log")
+
+    trace()
+    assert (job / DUMP_FILE).read_text() == "events\n"
+    monkeypatch.setattr(target, "_transfer", damaging)
+    with pytest.raises(CookbookError, match="damaged on its way here"):
+        trace()
 
 
 def test_a_phone_lost_in_mid_run_is_named_and_the_next_run_recovers(deployment, phone):

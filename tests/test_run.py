@@ -4,16 +4,18 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import pandas as pd
 import pytest
 import tiny
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import CAPTURES
+from support import CAPTURES, run_cell
 
 from nbhelpers import export
 from nbhelpers._core import process, upstream
 from nbhelpers._core.errors import CookbookError
+from nbhelpers.backends import BACKENDS
 from nbhelpers.notes import Notes
 from nbhelpers.run import check, gpu, regret, runlog
 from nbhelpers.run.stream import TextStream
@@ -205,7 +207,7 @@ def test_a_real_memory_map_shows_the_loader_and_a_software_driver():
 @pytest.mark.parametrize(
     ("work", "named"),
     [
-        ([], None),
+        ([], "unknown: none was seen at work"),
         (["r-xp 00000000 00:00 0 "], "libvulkan_lvp.so (software, not a GPU)"),
         (["rw-s 00000000 00:05 9  /dev/nvidia0"], "NVIDIA's"),
         (["rw-s 00000000 00:0e 9  anon_inode:i915.gem"], "Intel's"),
@@ -224,7 +226,13 @@ def test_of_the_installed_drivers_only_the_one_at_work_is_named(work, named):
     ]
     lines = [*(f"r-xp 00000000 fe:00 1  /usr/lib/{name}" for name in installed), *work]
     found = gpu.vulkan_libraries("".join(f"7f00-7f10 {line}\n" for line in lines))
-    assert found.get("drivers") == named
+    on_gpu = SimpleNamespace(
+        program=SimpleNamespace(backend="vulkan"), runner=SimpleNamespace(can_trace=False), label=""
+    )
+    step = SimpleNamespace(deployments=lambda tracing: [on_gpu], show=lambda *_: None)
+    given = {"deployment": on_gpu, "chat": SimpleNamespace(vulkan_libraries=found), "step": step}
+    cell = run_cell("deploy", "Vulkan driver", BACKENDS=BACKENDS, pd=pd, **given)
+    assert cell["evidence"]["Vulkan driver"] == named
 
 
 def test_the_package_and_its_help_do_not_import_torch():

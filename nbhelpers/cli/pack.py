@@ -77,15 +77,17 @@ def _extract(source: Path, staging: Path) -> Json:
             manifest = json.loads(file.read(MAX_MANIFEST_BYTES))
             if manifest["format"] != FORMAT:
                 raise CookbookError(f"{source} is from a newer release. Upgrade nbhelpers.")
-            require_disk(staging.parent, sum(e.file_size for e in archive.infolist()), "The pack")
+            files = manifest["files"]
+            require_disk(staging.parent, sum(each["bytes"] for each in files.values()), "The pack")
             # Records last: a file that is newer than its record is hashed again at every use.
-            for name in Progress(sorted(manifest["files"], key=lambda n: RECORD in n), "Verifying"):
+            for name in Progress(sorted(files, key=lambda n: n.endswith(RECORD)), "Verifying"):
                 parts = PurePosixPath(name).parts
                 if len(parts) < 3 or parts[0] not in KINDS or ".." in parts:
                     raise CookbookError(f"{source} holds {name}, which is no part of a workspace.")
-                path = Path(archive.extract(name, staging))
-                if describe(path) != manifest["files"][name]:
-                    raise zipfile.BadZipFile("It is not what the manifest lists.")
+                if archive.getinfo(name).file_size != files[name]["bytes"]:
+                    raise zipfile.BadZipFile("The size is not the manifest's.")
+                if describe(path := Path(archive.extract(name, staging))) != files[name]:
+                    raise zipfile.BadZipFile("The hash is not the manifest's.")
                 if parts[0] == "runners" and path.name != RECORD:
                     path.chmod(0o755)
         return manifest["notes"]

@@ -48,7 +48,7 @@ def adopt(workspace: Workspace, pte: str, tokenizer_file: str) -> Program:
 
 def check_foreign(name: str, contents: Json, tokenizer: Tokenizer) -> None:
     metadata = contents["metadata"]
-    if contents.get("forces_fp16") and not metadata.get("fp16_is_safe"):
+    if contents["forces_fp16"] and not metadata.get("fp16_is_safe"):
         raise CookbookError(f"{name} may give wrong text. Export it without --vulkan-force-fp16.")
     if not contents["backends"] or not set(contents["backends"]) <= set(BACKENDS):
         found = ", ".join(contents["backends"]) or "no back end"

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,8 +16,7 @@ MAX_FILE_BYTES = 2 * 10**7
 SPEAKERS = {role: role for role in ROLES} | {"human": "user", "developer": "system"}
 SPEAKERS |= dict.fromkeys(("gpt", "chatgpt", "bot", "model"), "assistant")
 _OPENS_AS_CHATS = re.compile(r'(?is)[\s\[]*\{.{0,200}"(messages|conversations|instruction)"\s*:')
-# Between records: the BOMs of joined files, and the brackets of any list but one of messages.
-_GAP = re.compile(r'(?i)(?:[\s,\]\ufeff]|\[(?!\s*\{\s*"(?:role|content|from|value|name)"))*')
+_GAP = re.compile(r"[\s,\ufeff]*")  # files that were joined keep their BOMs
 
 
 class Chat(NamedTuple):
@@ -54,20 +54,38 @@ def read_text_or_chats(path: str | Path) -> Text:
     text, name = read_text(path, limit_bytes=MAX_FILE_BYTES), shorten(Path(path))
     if Path(path).suffix.lower() not in (".json", ".jsonl") and not _OPENS_AS_CHATS.match(text):
         return text.strip()
-    chats, line, start, end = [], 1, 0, 0
-    while (gap := _GAP.match(text, end)) and gap.end() < len(text):
-        line, start = line + text.count("\n", start, gap.end()), gap.end()
-        place = f"{name}, line {line}"
-        try:
-            value, end = json.JSONDecoder().raw_decode(text, start)
-            chats.append(_chat(place, {"messages": value} if isinstance(value, list) else value))
-        except json.JSONDecodeError as error:
-            raise CookbookError(f"{place}: bad JSON. {error.msg}.") from None
-        except (ValueError, TypeError, RecursionError) as error:
-            raise CookbookError(f"{place}: {error}. Mend or delete that record.") from None
+    chats, line, counted = [], 1, 0
+    try:
+        for start, record in _records(text, 0, len(text)):
+            line, counted = line + text.count("\n", counted, start), start
+            chats.append(_chat(f"{name}, line {line}", record))
+    except json.JSONDecodeError as error:
+        raise CookbookError(f"{name}, line {error.lineno}: bad JSON. {error.msg}.") from None
+    except (ValueError, TypeError, RecursionError) as error:
+        raise CookbookError(f"{name}, line {line}: {error}. Mend or delete that record.") from None
     if not chats:
         raise CookbookError(f"{name} holds no chats. Put one JSON record on each line.")
     return chats
+
+
+def _records(text: str, start: int, end: int) -> Iterator[tuple[int, Any]]:
+    """Each record, and where it starts."""
+    while (gap := _GAP.match(text, start)) and (start := gap.end()) < end:
+        try:
+            value, after = json.JSONDecoder().raw_decode(text, start)
+        except json.JSONDecodeError as error:  # a line that is cut short only fails on the next
+            if text[start] == "[":
+                list(_records(text, start + 1, error.pos))  # the record at fault raises
+            where = start if text[start] == "{" else error.pos
+            raise json.JSONDecodeError(error.msg, text, where) from None
+        match value:
+            case [dict(first), *_] if {"role", "from"} & set(_lower_keys(first)):
+                yield start, {"messages": value}
+            case list():
+                yield from _records(text, start + 1, after - 1)
+            case _:
+                yield start, value
+        start = after
 
 
 def _chat(place: str, record: Any) -> Chat:

@@ -94,7 +94,7 @@ def marked(
     """
     verdicts = dict.fromkeys(runs, Verdict("unchecked", reason="it was sampled, not greedy"))
     for index, each in enumerate(deployments):
-        own = {name: run for name, run in runs.items() if run.origin == each.origin}
+        own = {n: run for n, run in runs.items() if run.origin["backend"] == each.program.backend}
         greedy = {name: (run.prompt, run.output) for name, run in own.items() if run.greedy}
         found = check_answers(each.workspace, each.program, [*greedy.values()], each.cpu_threads)
         verdicts |= dict(zip(greedy, found, strict=True))

@@ -101,7 +101,8 @@ class Deployment:
                 if etdump:
                     _keep_dump(Path(folder, DUMP_FILE), etdump)
             except CookbookError as error:
-                raise CookbookError(f"The run failed. {error}\nLog: {shorten(log)}") from error
+                where = f"\nLog: {shorten(log)}" if log.exists() else ""
+                raise CookbookError(f"The run failed. {error}{where}") from error
         reason, greedy = self._stop_reason(output, metrics, flags), not flags.get("temperature")
         return Generation(
             self.origin, prompt, output, stream.text, reason, metrics, log, greedy, libraries

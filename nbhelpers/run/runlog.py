@@ -28,7 +28,11 @@ _TIMES = {
     "total_seconds": ("Total inference time", "inference_start", "inference_end"),
     "prefill_seconds": ("Prompt evaluation", "inference_start", "prompt_eval_end"),
     "decode_seconds": (r"Generated \d+ tokens", "prompt_eval_end", "inference_end"),
-    "time_to_first_token_seconds": ("first generated token", "inference_start", "first_token"),
+    "time_to_first_token_seconds": (
+        "Time to first generated token",
+        "inference_start",
+        "first_token",
+    ),
     "sampling_seconds": (r"Sampling time over \d+ tokens", "zero", "aggregate_sampling_time"),
 }
 _GAVE_UP = r"Failed to (?:run|create|warmup) llama runner"

@@ -90,8 +90,10 @@ class Phone:
             if result.returncode:
                 time.sleep(1 if result.returncode > 128 else 0)  # the tombstone follows the death
                 result.stderr += self._logcat(options["log"])
-            elif self.shell(f"ls {JOB}/{DUMP_FILE}"):
+            elif written := self._sha256(f"{JOB}/{DUMP_FILE}"):
                 self._transfer("pull", f"{JOB}/{DUMP_FILE}", folder)
+                if file_sha256(folder / DUMP_FILE) != written:
+                    raise CookbookError(f"{DUMP_FILE} was damaged on its way here. Run again.")
         return result
 
     def clean(self) -> int:
@@ -130,14 +132,22 @@ class Phone:
     def _push(self, file: Path, path: str) -> None:
         size, partial = file.stat().st_size, f"{path}.{OWNER}.partial"
         show_command(["adb", "-s", self.name, "push", file, path])
-        with Progress(total=size, desc=file.name, unit="B", unit_scale=True) as bar:
-            self._transfer("push", file, partial, bar)
-            bar.update(size - bar.n)
-        if self._sha256(partial) != file_sha256(file):
-            raise CookbookError(f"{file.name} arrived damaged on {self.name}. Try another cable.")
         mode = 644 if file.suffix else 755  # only the runner has no suffix
-        self.shell(f"chmod {mode} {partial} && mv {partial} {path}")
-        self._verified.add(path)
+        try:
+            with Progress(total=size, desc=file.name, unit="B", unit_scale=True) as bar:
+                self._transfer("push", file, partial, bar)
+                bar.update(size - bar.n)
+            if self._sha256(partial) != file_sha256(file):
+                raise CookbookError(
+                    f"{file.name} arrived damaged on {self.name}. Try another cable."
+                )
+            said = self.shell(f"(chmod {mode} {partial} && mv -f {partial} {path}) 2>&1 && echo ok")
+            if not said.endswith("ok"):
+                raise CookbookError(f"{self.name} refused: {said}")
+            self._verified.add(path)
+        finally:
+            with suppress(CookbookError):
+                self.shell(f"rm -f {partial}")
 
     def _transfer(self, verb: str, source: Any, to: Any, bar: Progress | None = None) -> None:
         def poll(_pid: int) -> None:  # which also notices a phone that has gone silent
@@ -162,7 +172,8 @@ class Phone:
         return android.room(self.shell("cat /proc/meminfo"), self.shell("df -k /data/local/tmp"))
 
     def _require_room(self, disk_bytes: int, memory_bytes: float) -> None:
-        memory, disk = self._room().values()
+        room = self._room()
+        memory, disk = room["free_memory_bytes"], room["free_disk_bytes"]
         if disk_bytes and disk is not None and disk < disk_bytes + DISK_MARGIN_BYTES:
             raise CookbookError(
                 f"The disk of {self.name} has {size_text(disk)} free, and the files need "
