@@ -123,7 +123,8 @@ class _Configuration:
                 f"A prompt of {length} and {new} new tokens do not fit a context of "
                 f"{program.context_length}. Shorten one, or export a longer context."
             )
-        self.deployment, self.protocol, self._outputs = deployment, protocol, set[bytes]()
+        self.deployment, self.protocol = deployment, protocol
+        self._checks: dict[bytes, str] = {}
         self.prompt = exact_prompt(program.tokenizer, length)
         self.origin = origin_of(deployment, who)
         self.origin |= {"prompt_length": length, "generation_length": new}
@@ -136,12 +137,14 @@ class _Configuration:
         after = here.target.conditions()
         if run.metrics["generated_tokens"] != new - 1:
             raise CookbookError("The runner ignored --ignore_eos. Use one that 03_build made.")
-        self._outputs.add(run.output)  # greedy runs must agree with each other too
-        given = here.workspace, here.program, [(self.prompt, run.output)], here.cpu_threads
-        (verdict,) = check_answers(*given, quiet=True, ignore_eos=True)
+        if run.output not in self._checks:
+            given = here.workspace, here.program, [(self.prompt, run.output)], here.cpu_threads
+            (verdict,) = check_answers(*given, quiet=True, ignore_eos=True)
+            self._checks[run.output] = verdict.check
+        repeatable = len(self._checks) == 1  # greedy runs must agree with each other too
         return (self.origin | run.metrics | before) | {
             "temperature_after_c": after.temperature_c,
             "throttled": before["throttled"] or after.throttled,
-            "check": verdict.check if len(self._outputs) == 1 else "failed",
+            "check": self._checks[run.output] if repeatable else "failed",
             "text": run.text[:200],
         }

@@ -10,6 +10,7 @@ from nbhelpers.model.chats import Chat, read_text_or_chats, text_id
 from nbhelpers.model.tokenizer import Cases
 
 SHIPPED_TEXT = Path(__file__).parents[1] / "data" / "evaluation.txt"
+STANDARD_PASSAGES, STANDARD_TOKENS = 8, 256
 TOKEN_CHARACTERS = 32  # more than any real text averages
 
 
@@ -22,8 +23,8 @@ class Passages(NamedTuple):
 def read_passages(
     model: Model,
     path: str | Path = "",
-    count: int = 8,
-    length: int = 256,
+    count: int = STANDARD_PASSAGES,
+    length: int = STANDARD_TOKENS,
     max_answers: int = 50,
     context_length: int = 2048,
 ) -> Passages:

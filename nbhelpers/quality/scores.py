@@ -9,10 +9,15 @@ from nbhelpers._core import CookbookError, Json, read_text
 from nbhelpers.export import Program, control_for, source_model
 from nbhelpers.export.artifacts import WEIGHTS_FILE
 from nbhelpers.model import Model
-from nbhelpers.quality.passages import SHIPPED_TEXT, Passages, read_passages
+from nbhelpers.quality.passages import (
+    SHIPPED_TEXT,
+    STANDARD_PASSAGES,
+    STANDARD_TOKENS,
+    Passages,
+    read_passages,
+)
 from nbhelpers.workspace import Workspace, digest
 
-STANDARD_PASSAGES, STANDARD_TOKENS = 8, 256
 BLOCK_TOKENS = 32  # neighbouring tokens err together, so whole blocks are resampled
 
 

@@ -48,9 +48,11 @@ class Deployment:
         where = {"target": self.target.name, "runner": self.runner.name}
         self.origin = self.program.origin | where
         self.label = "{model} · {recipe} · {backend} · {target}".format_map(self.origin)
-        self.max_prompt_tokens = self.program.max_prompt_tokens
-        if self.runner.predates_1_5:
-            self.max_prompt_tokens = self.program.max_prompt_tokens_before_1_5
+
+    @property
+    def max_prompt_tokens(self) -> int:
+        now, before = self.program.max_prompt_tokens, self.program.max_prompt_tokens_before_1_5
+        return before if before != now and self.runner.predates_1_5 else now
 
     def send(self) -> list[str]:
         """Put on the target whatever is not there yet. Returns the command that runs it."""

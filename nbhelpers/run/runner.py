@@ -1,5 +1,7 @@
 """Runners: commands with `llama_main`'s flags and output."""
 
+from functools import cached_property
+
 from nbhelpers._core import CookbookError
 from nbhelpers.backends import BACKENDS
 from nbhelpers.export import Program
@@ -14,8 +16,6 @@ class Runner:
 
     def __init__(self, artifact: Artifact | None = None) -> None:
         self.artifact, self.binary = artifact, [artifact.folder / BINARY] if artifact else []
-        # Judged by a shader that came with that release, just after the fix for long chunks.
-        self.predates_1_5 = any(b"unfold_copy_buffer" not in b.read_bytes() for b in self.binary)
         self.can_trace = not artifact or "tracing" in artifact.facts["binary"]["features"]
         if artifact:
             slowed = " (tracing)" if self.can_trace else ""  # it times each operator, asked or not
@@ -24,6 +24,11 @@ class Runner:
         else:
             self.name = f"Python runtime {tool_versions('executorch')['executorch']}"
             self.backends = [name for name, backend in BACKENDS.items() if backend.in_python]
+
+    @cached_property
+    def predates_1_5(self) -> bool:
+        """Judged by a shader that came with that release, just after the fix for long chunks."""
+        return any(b"unfold_copy_buffer" not in path.read_bytes() for path in self.binary)
 
     def choose(self, programs: list[Program], backend: str = "") -> Program:
         """The program for `backend`; with none named, the GPU's if this runner can run it."""

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import openai
 
-from nbhelpers._core import CookbookError, Progress, host_cores
+from nbhelpers._core import CookbookError, Progress
 from nbhelpers.compare import results
 from nbhelpers.run.check import check_answers
 from nbhelpers.run.generate import Deployment
@@ -150,8 +150,8 @@ def measure(
         raise warm_up
     outcomes: list[tuple[int, Reply | CookbookError]] = []
     # A phone's lock is taken by the server, for each request.
-    on_host = deployment and deployment.target.name == HOST
-    with host_cores(shared=False) if on_host else nullcontext():
+    target = deployment.target if deployment else None
+    with target.exclusive() if target and target.name == HOST else nullcontext():
         for clients in Progress([*concurrency] * repeats, desc="Measuring", unit=" rounds"):
             numbers = range(len(outcomes) + 1, len(outcomes) + 1 + clients)
             with ThreadPoolExecutor(clients) as pool:
