@@ -3,6 +3,7 @@
 import ctypes
 import importlib.util
 import mmap
+import struct
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -96,6 +97,7 @@ class Pte(NamedTuple):
 
     program: Any  # upstream's dataclasses
     named_data: dict[str, memoryview]  # the delegates' weights; equal ones are one object
+    shared_constants: set[int]  # the constant buffers whose bytes are also named data
 
 
 def read_pte(path: Path) -> Pte:
@@ -109,5 +111,106 @@ def read_pte(path: Path) -> Pte:
     data = memoryview(mapped)[header.segment_base_offset :]
     segments = [data[each.offset : each.offset + each.size] for each in program.segments]
     named_data = {entry.key: segments[entry.segment_index] for entry in program.named_data or []}
+    shared = _shared_constants(program)
     program.named_data = []
-    return Pte(_program._restore_segments(program, data).program, named_data)
+    return Pte(_program._restore_segments(program, data).program, named_data, shared)
+
+
+def _shared_constants(program: Any) -> set[int]:
+    constants = program.constant_segment
+    if not (constants and constants.offsets and program.named_data):
+        return set()
+    start = program.segments[constants.segment_index].offset
+    size = program.segments[constants.segment_index].size
+    named = {program.segments[entry.segment_index].offset for entry in program.named_data}
+    offsets = enumerate(constants.offsets)
+    return {index for index, offset in offsets if offset < size and start + offset in named}
+
+
+class Extent(NamedTuple):
+    """Where some bytes lie in a file."""
+
+    start: int
+    size: int
+
+    @property
+    def end(self) -> int:
+        """The place after its last byte."""
+        return self.start + self.size
+
+
+class SegmentTable:
+    """The list of a `.pte`'s segments, read and changed where it lies in the file's bytes.
+
+    Upstream's readers and writers convert the whole program, which takes seconds.
+    """
+
+    def __init__(self, pte: mmap.mmap) -> None:
+        from executorch.exir._serialize import _flatbuffer_program, _program
+        from executorch.exir._serialize.generated.executorch_flatbuffer.Program import Program
+
+        _flatbuffer_program._patch_generated_flatbuffer_aliases()
+        self._pte = pte
+        self._header = _program._get_extended_header(pte[:64])  # None if there are no segments
+        self._program = program = Program.GetRootAs(pte)
+        self._segments = [program.Segments(i) for i in range(program.SegmentsLength())]
+        self._named = [program.NamedData(i) for i in range(program.NamedDataLength())]
+
+    def segments(self) -> list[Extent]:
+        """Each segment, by its index."""
+        return [
+            Extent(self._header.segment_base_offset + segment.Offset(), segment.Size())
+            for segment in self._segments
+        ]
+
+    def named_data(self) -> set[int]:
+        """The indices of the segments that hold the delegates' weights."""
+        return {entry.SegmentIndex() for entry in self._named}
+
+    def constants(self) -> list[Extent]:
+        """Each tensor in the constant segment, with the padding that follows it."""
+        if not self._segments:
+            return []
+        table = self._program.ConstantSegment()
+        whole = self.segments()[table.SegmentIndex()]
+        starts = [whole.start + table.Offsets(i) for i in range(table.OffsetsLength())]
+        ends = [*starts[1:], whole.end]
+        extents = [Extent(start, end - start) for start, end in zip(starts, ends, strict=True)]
+        return [extent for extent in extents if extent.size]
+
+    def move(self, places: list[Extent]) -> None:
+        """Record a new place for each segment. The format wants them listed by their offsets."""
+        base = self._header.segment_base_offset
+        order = sorted(range(len(places)), key=lambda index: places[index].start)
+        for segment, index in zip(self._segments, order, strict=True):
+            self._set(segment, 0, "<Q", places[index].start - base)
+            self._set(segment, 1, "<Q", places[index].size)
+
+        new_index = {old: new for new, old in enumerate(order)}
+        for entry in self._named:
+            self._set(entry, 1, "<I", new_index[entry.SegmentIndex()])
+        for number in range(self._program.MutableDataSegmentsLength()):
+            mutable = self._program.MutableDataSegments(number)
+            self._set(mutable, 0, "<I", new_index[mutable.SegmentIndex()])
+        for blob in self._delegate_blobs():
+            self._set(blob, 1, "<I", new_index[blob.Index()])
+
+        self._header.segment_data_size = max(place.end for place in places) - base
+        header = self._header.to_bytes()
+        self._pte[8 : 8 + len(header)] = header
+
+    def _delegate_blobs(self) -> list[Any]:
+        from executorch.exir.schema import DataLocation
+
+        program = self._program
+        plans = [program.ExecutionPlan(i) for i in range(program.ExecutionPlanLength())]
+        blobs = [p.Delegates(i).Processed() for p in plans for i in range(p.DelegatesLength())]
+        return [blob for blob in blobs if blob.Location() == DataLocation.SEGMENT]
+
+    def _set(self, record: Any, field: int, layout: str, value: int) -> None:
+        """Overwrite a number in a flatbuffer's table. `field` is its position in the schema."""
+        offset = record._tab.Offset(4 + 2 * field)
+        if offset:
+            struct.pack_into(layout, self._pte, record._tab.Pos + offset, value)
+        else:
+            assert value == 0, "A field that was 0 is not stored, and so cannot change."

@@ -120,6 +120,7 @@ def _bytes_by_part(
         if "embedding" in kernel.name:
             values = [method.values[index].val for index in kernel.arguments]
             buffers = {getattr(value, "data_buffer_idx", 0) for value in values} - {0}
+            buffers -= pte.shared_constants  # which count below, with the layer that shares them
             sizes[TABLE] += sum(len(pte.program.constant_buffer[i].storage) for i in buffers)
 
     part_by_key = _parts_of_gpu_constants(graphs)

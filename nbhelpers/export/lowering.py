@@ -37,6 +37,7 @@ from nbhelpers.export.layers import EDGE, spell_out, spell_out_linear
 from nbhelpers.export.prompt_cache import PromptCache
 from nbhelpers.export.pte_file import Contents
 from nbhelpers.export.recipes import Options, require_supported
+from nbhelpers.export.shared_bytes import store_equal_bytes_once
 from nbhelpers.model.answer_mask import MaskTable
 from nbhelpers.model.shape import Shape
 from nbhelpers.model.transformer import Weights
@@ -148,8 +149,12 @@ def _lower_for_xnnpack(
 ) -> EdgeProgramManager:
     chunk = options.chunk(XNNPACK.name)
     model = _wrapped(CpuGraph(shape, weights, options), options, chunk, mask)
-    edge = _spell_out(trace(model, chunk, metadata), EDGE.nbhelpers.linear, spell_out_linear)
+    return delegate_to_xnnpack(trace(model, chunk, metadata))
 
+
+def delegate_to_xnnpack(edge: EdgeProgramManager) -> EdgeProgramManager:
+    """Give XNNPACK every part of a traced graph that it takes."""
+    edge = _spell_out(edge, EDGE.nbhelpers.linear, spell_out_linear)
     partitioner = XnnpackPartitioner()
     # With this, it runs one of its 17 passes on each partition. Llama needs none of the others.
     only_linears = [CompileSpec("dqlinear_partitioner", b"")]
@@ -183,6 +188,7 @@ def save(edge: EdgeProgramManager, path: Path, folds_constants: bool = False) ->
     )
     with path.open("wb") as file:
         edge.to_executorch(layout).write_to_file(file)
+    store_equal_bytes_once(path)
 
 
 def _spell_out(edge: EdgeProgramManager, opaque: Any, rewrite: Any) -> EdgeProgramManager:
