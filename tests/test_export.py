@@ -1,10 +1,12 @@
 import itertools
 import json
+import os
 import re
 import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import tiny
@@ -69,6 +71,24 @@ def plain(notes, lean, tutorial, made_once):
             subprocess.run([sys.executable, *arguments, *output], check=True, capture_output=True)
 
     return made_once("plain-exports", build)
+
+
+@pytest.mark.parametrize("backend", ["vulkan", "xnnpack"])
+def test_02s_yaml_for_export_llm_means_what_its_flags_for_export_llama_do(notes, backend):
+    from executorch.examples.models.llama.export_llama_lib import build_args_parser
+    from executorch.extension.llm.export.config.llm_config import LlmConfig
+    from omegaconf import OmegaConf
+
+    given = (notes.model(), notes.programs()[0].options, backend)
+    command = run_cell("export", "def upstream_command", json=json)["upstream_command"](*given)
+    config = run_cell("export", "def upstream_config", json=json, os=os)["upstream_config"](*given)
+    flags = [os.path.relpath(word) if isinstance(word, Path) else word for word in command[3:]]
+    from_flags = LlmConfig.from_args(build_args_parser().parse_args(flags))
+    from_yaml = OmegaConf.to_object(OmegaConf.merge(LlmConfig, config))
+    for section in ("base", "model", "quantization", "export"):
+        assert getattr(from_yaml, section) == getattr(from_flags, section)
+    assert from_yaml.backend.vulkan == from_flags.backend.vulkan
+    assert from_yaml.backend.xnnpack == from_flags.backend.xnnpack
 
 
 def vulkan_calls(path):
