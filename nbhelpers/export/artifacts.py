@@ -89,6 +89,7 @@ def _lower(
 ) -> Program:
     shape = model.shape
     weights_path = weights.folder / WEIGHTS_FILE
+    templates = workspace.root / "templates"
     facts = {
         "model": model.name,
         "source": digest(model.content),
@@ -100,14 +101,16 @@ def _lower(
     }
 
     def job(folder: Path) -> Json:
-        from nbhelpers.export.lowering import write_pte
+        from nbhelpers.export.writing import write_program
 
         require_disk(folder, sizes.file_bytes(shape, options, backend), "The file")
         path = folder / FILE_NAME
         mask = mask_for(options.json_schema, model.tokenizer, shape.vocab_size)
         table = mask.table() if mask else None
         metadata = model.tokenizer.metadata
-        contents = write_pte(shape, options, backend, weights_path, metadata, path, table)
+        contents = write_program(
+            shape, options, backend, weights_path, metadata, path, table, templates
+        )
         run_bytes = sizes.run_bytes(shape, options, backend, path.stat().st_size)
         return {**facts, "contents": contents, "run_bytes": run_bytes}
 

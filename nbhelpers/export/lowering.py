@@ -1,6 +1,5 @@
 """From quantized weights to a `.pte`: trace, convert, delegate, write. Runs in a worker."""
 
-from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -30,20 +29,15 @@ from nbhelpers._core import CookbookError, advance, upstream
 from nbhelpers.backends import VULKAN, XNNPACK
 from nbhelpers.export import json_mask, prompt_cache
 from nbhelpers.export.contents import read_contents
-from nbhelpers.export.cpu_graph import CpuGraph
-from nbhelpers.export.graph import Call
-from nbhelpers.export.json_mask import JsonMask
+from nbhelpers.export.graph import Call, Graph
 from nbhelpers.export.layers import EDGE, spell_out, spell_out_linear
-from nbhelpers.export.prompt_cache import PromptCache
+from nbhelpers.export.modules import Metadata, graph_for, is_upstreams_llama, metadata_for, wrapped
 from nbhelpers.export.pte_file import Contents
 from nbhelpers.export.recipes import Options, require_supported
 from nbhelpers.export.shared_bytes import store_equal_bytes_once
 from nbhelpers.model.answer_mask import MaskTable
 from nbhelpers.model.shape import Shape
 from nbhelpers.model.transformer import Weights
-
-# What a file tells its runner, by the name of the method that returns it.
-Metadata = Mapping[str, int | bool | list[int]]
 
 
 @torch.no_grad()
@@ -61,54 +55,69 @@ def write_pte(
     `mask` is the table of the options' `json_schema`.
     """
     require_supported(options, backend)
-    assert (mask is not None) == bool(options.json_schema)
+    weights = load_file(weights_path)
+    metadata = metadata_for(shape, options, backend, token_metadata)
+    if not is_upstreams_llama(options, backend):
+        graph = graph_for(shape, weights, options, backend)
+        return write_graph(graph, backend, metadata, path, mask)
+
+    assert mask is None
     advance(0.05, "tracing the model")
-    metadata = {**_metadata(shape, options, backend), **token_metadata}
-    edge = LOWERINGS[backend](shape, load_file(weights_path), options, metadata, mask)
-
-    advance(0.8, "planning memory and writing")
     # Folding drops the attention masks that upstream's model has and never uses.
-    save(edge, path, folds_constants=backend == VULKAN.name and options.gpu_graph == "upstream")
-    del edge
+    save(_lower_upstreams_llama(shape, weights, options, metadata), path, folds_constants=True)
+    return _read_back(path, backend)
 
+
+@torch.no_grad()
+def write_graph(
+    graph: Graph, backend: str, metadata: Metadata, path: Path, mask: MaskTable | None
+) -> Contents:
+    """`write_pte`, for a graph that is already built."""
+    assert (mask is not None) == bool(graph.options.json_schema)
+    advance(0.05, "tracing the model")
+    save(LOWERINGS[backend](graph, metadata, mask), path)
+    return _read_back(path, backend)
+
+
+def _read_back(path: Path, backend: str) -> Contents:
     advance(0.97, "reading the file back")
     contents = read_contents(path)
     _require_delegated_linears(contents, backend)
     return contents
 
 
-def _lower_for_vulkan(
-    shape: Shape, weights: Weights, options: Options, metadata: Metadata, mask: MaskTable | None
+def _vulkan_partitioner(options: Options) -> Any:
+    return get_vulkan_partitioner("fp32", enable_dynamic_shape=True, force_fp16=options.fp16)
+
+
+def _lower_upstreams_llama(
+    shape: Shape, weights: Weights, options: Options, metadata: Metadata
 ) -> EdgeProgramManager:
+    from nbhelpers.export.upstream_graph import upstream_llama
+
+    partitioner = _vulkan_partitioner(options)
+    edge = trace(upstream_llama(shape, weights, options), options.chunk(VULKAN.name), metadata)
+    rewrite = partial(spell_out_linear, flatten=True)
+    return _spell_out(edge, EDGE.nbhelpers.linear, rewrite).to_backend(partitioner)
+
+
+def _lower_for_vulkan(
+    graph: Graph, metadata: Metadata, mask: MaskTable | None
+) -> EdgeProgramManager:
+    from nbhelpers.export.gpu_graph import spell_out_input_scales
+
+    options = graph.options
     chunk = options.chunk(VULKAN.name)
-    partitioner = get_vulkan_partitioner("fp32", enable_dynamic_shape=True, force_fp16=options.fp16)
-    if options.gpu_graph == "upstream":
-        from nbhelpers.export.upstream_graph import upstream_llama
-
-        edge = trace(upstream_llama(shape, weights, options), chunk, metadata)
-        rewrite = partial(spell_out_linear, flatten=True)
-        return _spell_out(edge, EDGE.nbhelpers.linear, rewrite).to_backend(partitioner)
-
-    from nbhelpers.export.gpu_graph import GpuGraph, spell_out_input_scales
-
-    edge = trace(GpuGraph(shape, weights, options), chunk, metadata)
+    partitioner = _vulkan_partitioner(options)
+    edge = trace(graph, chunk, metadata)
     edge = _spell_out(edge, EDGE.nbhelpers.input_scales, spell_out_input_scales)
     # Its own partitioner takes the quantized operators only when it has matched them itself.
     edge = edge.to_backend(AllNodePartitioner(*partitioner.delegation_spec))
     if not options.prompt_cache and mask is None:
         return edge
     # The GPU has one partition for the whole model, and the CPU runs the rest around it.
-    delegated = _Delegated(edge, shape.vocab_size, chunk)
-    return trace(_wrapped(delegated, options, chunk, mask), chunk, metadata)
-
-
-def _wrapped(model: nn.Module, options: Options, chunk: int, mask: MaskTable | None) -> nn.Module:
-    """The mask is outermost, since it must see the tokens that the prompt cache skips."""
-    if options.prompt_cache:
-        model = PromptCache(model, options.context_length, chunk)
-    if mask is not None:
-        model = JsonMask(model, mask, options.context_length, chunk)
-    return model
+    delegated = _Delegated(edge, graph.shape.vocab_size, chunk)
+    return trace(wrapped(delegated, options, chunk, mask), chunk, metadata)
 
 
 class _Delegated(nn.Module):
@@ -145,10 +154,10 @@ class _Outline(nn.Module):
 
 
 def _lower_for_xnnpack(
-    shape: Shape, weights: Weights, options: Options, metadata: Metadata, mask: MaskTable | None
+    graph: Graph, metadata: Metadata, mask: MaskTable | None
 ) -> EdgeProgramManager:
-    chunk = options.chunk(XNNPACK.name)
-    model = _wrapped(CpuGraph(shape, weights, options), options, chunk, mask)
+    chunk = graph.options.chunk(XNNPACK.name)
+    model = wrapped(graph, graph.options, chunk, mask)
     return delegate_to_xnnpack(trace(model, chunk, metadata))
 
 
@@ -180,6 +189,7 @@ def trace(model: nn.Module, chunk: int, metadata: Metadata) -> EdgeProgramManage
 
 def save(edge: EdgeProgramManager, path: Path, folds_constants: bool = False) -> None:
     """Give each tensor that no back end took its place in memory, and write the file."""
+    advance(0.8, "planning memory and writing")
     layout = ExecutorchBackendConfig(
         passes=[InitializedMutableBufferPass([prompt_cache.RECORD, json_mask.STATES])],
         do_quant_fusion_and_const_prop=folds_constants,
@@ -194,27 +204,6 @@ def save(edge: EdgeProgramManager, path: Path, folds_constants: bool = False) ->
 def _spell_out(edge: EdgeProgramManager, opaque: Any, rewrite: Any) -> EdgeProgramManager:
     advance(0.35, "delegating")
     return edge.transform([partial(spell_out, opaque=opaque, rewrite=rewrite)])
-
-
-def _metadata(shape: Shape, options: Options, backend: str) -> Metadata:
-    metadata = {
-        # Upstream declares one token more than its graph takes, so its long prompts fail.
-        "get_max_seq_len": options.chunk(backend),
-        "get_max_context_len": options.context_length,
-        "get_n_layers": shape.n_layers,
-        "get_vocab_size": shape.vocab_size,
-        "use_kv_cache": True,
-        "use_sdpa_with_kv_cache": True,
-        "enable_dynamic_shape": True,
-    }
-    # A runner ignores these. They are for whoever is later given the file alone.
-    if options.fp16:
-        metadata["fp16_is_safe"] = True
-    if options.prompt_cache:
-        metadata["prompt_cache"] = True
-    if options.json_schema:
-        metadata["json_mask"] = True
-    return metadata
 
 
 def _require_delegated_linears(contents: Contents, backend: str) -> None:
