@@ -119,7 +119,7 @@ def export_model(
         )
         on_the_cpu = Computation.of(planned, XNNPACK.name)
         judge = partial(judge_answers, shape, weights, tokens, on_the_cpu)
-        trial = ship.Trial.of(feature, "export_model", prompt)
+        trial = ship.Trial.of(feature, "export_model", prompt, has_schema=schema is not None)
         with showing_progress("Checking the bundle"):
             return ship.write_bundle(folder, contents, judge, trial)
 

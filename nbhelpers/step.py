@@ -8,13 +8,14 @@ import io
 import logging
 import os
 import re
+import sys
 import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nbhelpers import parameters
-from nbhelpers._core import CookbookError, require_known
-from nbhelpers.notes import STEPS, Note, Notes, declared
+from nbhelpers._core import CookbookError, process, require_known
+from nbhelpers.notes import STEPS, TITLES, Note, Notes, declared, diagrams_of
 from nbhelpers.workspace import Json, Workspace, now
 
 if TYPE_CHECKING:
@@ -43,11 +44,15 @@ class Step:
                 _refuse_lookalikes(plain, self._names)
         else:
             self._names = [key for key in parameters.KINDS if key in (*plain, "workspace")]
+        if name in STEPS and not self.headless:
+            _show_unreachable_diagrams(name)
         if not self.headless:
             _leave_the_notebooks_folder()
         variables.update(parameters.convert(self.parameters, self._names))
         self.workspace = Workspace(variables["workspace"])
-        self.notes = Notes(self.workspace, variables.get("run_id", ""))
+        # Colab gives each notebook a machine of its own, where the earlier ones have left nothing.
+        run_steps = self._run_steps if _in_colab() and not self.headless else None
+        self.notes = Notes(self.workspace, variables.get("run_id", ""), run_steps)
         if name in STEPS and not self.headless:  # a headless run marks its steps itself
             self.notes.start(name)
         self._at_start = {
@@ -109,6 +114,36 @@ class Step:
         """An `assert` whose failure is a message for the reader."""
         if not condition:
             raise CookbookError(problem)
+
+    def _run_steps(self, steps: list[str]) -> None:
+        titles = ", ".join(TITLES[step] for step in steps)
+        print(
+            f"This workspace has nothing from {titles}. Running that now with the default "
+            "parameters, which takes minutes. To use a model of your own, interrupt this, and "
+            "set `workspace` to a folder where those notebooks have run, such as one on Drive."
+        )
+        flags = [f"--only={','.join(steps)}", f"--workspace={self.workspace.root}"]
+        ended = process.run(
+            process.python_module("nbhelpers", "run", *flags),
+            on_stdout=lambda text: print(text.decode(errors="replace"), end="", flush=True),
+            show=True,
+        )
+        self.require(ended.returncode == 0, ended.stderr.strip())
+
+
+def _in_colab() -> bool:
+    return "google.colab" in sys.modules
+
+
+def _show_unreachable_diagrams(step: str) -> None:
+    """A page cannot load an image by its path in Colab, nor if the notebook was copied alone."""
+    from IPython import get_ipython
+    from IPython.display import SVG, display
+
+    has_folder = Path("diagrams").is_dir() or Path("notebooks/diagrams").is_dir()
+    if get_ipython() and (_in_colab() or not has_folder):
+        for path in diagrams_of(step):
+            display(SVG(filename=path))
 
 
 def _refuse_lookalikes(names: list[str], valid: list[str]) -> None:

@@ -18,6 +18,8 @@ from support import nbhelpers
 from nbhelpers import compare
 from nbhelpers._core.errors import CookbookError
 from nbhelpers.compare import benchmark, intervals, results, statistics, tables, verdicts
+from nbhelpers.compare.measurement import newest
+from nbhelpers.compare.outcome import Outcome
 from nbhelpers.notes import Notes
 from nbhelpers.target import public_name
 from nbhelpers.workspace import Workspace, safe_name
@@ -187,6 +189,34 @@ def test_measurements_share_a_row_only_while_they_agree():
         ["lean · xnnpack · host · tuesday", 10, "fastest"],
         ["lean · xnnpack · host · next-week", 5, "51% slower"],
     ]
+
+
+def test_a_chart_has_one_line_for_a_recipe_whose_measurements_disagree_at_one_length():
+    samples = [
+        *taken("monday", 100, prompt_length=32),
+        *taken("tuesday", 50, prompt_length=32),
+        *taken("today", 100, prompt_length=32),
+        *taken("today", 80, prompt_length=128),
+    ]
+    table = statistics.summarize(pd.DataFrame(samples))
+    today = newest(pd.DataFrame(samples), "today")
+    curves = Outcome(today, "m", table, choice=None).curves
+    assert len(table) == 3 and set(curves["label"]) == {"lean · xnnpack · host"}
+    assert curves["decode"].tolist() == [100, 80]
+
+
+def test_a_rehearsal_judges_another_recipe_against_the_export_round_by_round():
+    def rounds(recipe, share, **fields):
+        rates = enumerate([100, 50, 200, 80, 120, 60, 150, 90])  # a drift that both files share
+        fields |= {"measurement_id": "a", "program_sha256": recipe, "decode_seconds": 1.0}
+        return [sample(recipe, share * rate, repeat=n, runner="r", **fields) for n, rate in rates]
+
+    exported = rounds("calibrated", 1, exported=True)
+    assert compare.rehearse(newest(pd.DataFrame(exported)), 0.1) is None
+    both = newest(pd.DataFrame([*exported, *rounds("lean", 0.8)]))
+    decode = compare.rehearse(both, 0.1).table().set_index("metric").loc["decode"]
+    assert (decode["verdict"], decode["method"]) == ("worse", "interleaved")
+    assert decode["change_percent"] == pytest.approx(-20)
 
 
 def test_throttled_samples_are_counted_but_stay_out_of_a_median_that_has_others():

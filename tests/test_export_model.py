@@ -51,6 +51,16 @@ def test_it_takes_a_folder_options_and_a_list_of_chats(tiny_model, tmp_path):
     assert program["check"] == "passed" and '"system_prompt": "Spell."' in text
 
 
+def test_with_a_schema_and_no_chats_the_trials_json_is_whole(tiny_model, tmp_path):
+    order = "The quick brown fox jumps over the lazy dog, twice"  # over 32 of this model's tokens
+    schema = {"type": "object", "properties": {"order": {"const": order}}, "required": ["order"]}
+    options = {"recipe": "lean", "backends": ["xnnpack"], "context_length": 256}
+    bundle = nbhelpers.export_model(tiny_model, tiny_model, tmp_path, json_schema=schema, **options)
+    assert (bundle.manifest.json_schema, bundle.checks) == (schema, {"xnnpack.pte": "passed"})
+    for answer in bundle.chat[1::2]:
+        assert json.loads(answer["content"]) == {"order": order} and "cut_short" not in answer
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

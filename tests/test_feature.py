@@ -95,6 +95,7 @@ def test_each_notebook_asks_the_users_question_under_the_users_system_prompt(caf
     assert summary_of(cafe)["ship"]["chat"][1]["content"] == reference
     readme = (cafe / "bundle/README.md").read_text()
     assert readme.count(question) == 3 and "France" not in readme and "answer in 100%" in readme
+    assert "Calibration read" not in readme
     handed_round = (cafe / "workspace/results.jsonl").read_text()
     assert question not in handed_round and "coffee" not in handed_round
 

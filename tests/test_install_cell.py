@@ -1,5 +1,6 @@
 """The first cell of each notebook, with real pip, in an environment that has nothing else."""
 
+import ast
 import importlib.util
 import subprocess
 import venv
@@ -10,6 +11,7 @@ import nbformat
 import pytest
 
 from nbhelpers.notes import NOTEBOOKS
+from nbhelpers.step import Step
 
 
 def first_code_cell(path):
@@ -67,6 +69,11 @@ def test_it_installs_an_uploaded_wheel_and_from_then_on_does_nothing(server):
     assert first.returncode == 0, first.stderr
     again = server.run_cell("no such wheel")
     assert (again.returncode, again.stdout, again.stderr) == (0, "", "")
+
+
+def test_step_takes_none_of_its_variables_for_a_misspelt_parameter(tmp_path):
+    names = [node.id for node in ast.walk(ast.parse(CELL)) if isinstance(node, ast.Name)]
+    Step("ship", dict.fromkeys(names, "") | {"workspace": str(tmp_path)})
 
 
 def test_it_never_takes_the_name_from_an_index(server):

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import tiny
@@ -21,7 +22,7 @@ from nbhelpers.model import check_app_tokenizer, import_tokenizer, prepare
 from nbhelpers.model.chats import Chat
 from nbhelpers.model.control import BREAK
 from nbhelpers.model.feature import as_messages
-from nbhelpers.notes import Notes
+from nbhelpers.notes import Notes, users_feature
 from nbhelpers.run import evidence
 from nbhelpers.run.verdicts import Verdict
 from nbhelpers.ship import CheckResult, Shipment, Trial, require_free, write_bundle
@@ -92,6 +93,7 @@ def test_the_tokenizer_was_proved_on_the_users_chats_and_the_readme_says_what_ra
     assert "of which 21 were the model's own chats" in readme
     assert 'implementation("org.pytorch:executorch-android-vulkan:1.5.1")' in readme
     assert "None of them has run on a phone" in readme
+    assert "Calibration read some of these chats" in readme
     assert "`vulkan.pte`: **unchecked. Nothing has run it.**" in readme
     checks = json.loads((shipped / "workspace/summary.json").read_text())["ship"]["checks"]
     assert checks == {"vulkan.pte": "unchecked", "xnnpack.pte": "passed"}
@@ -301,6 +303,18 @@ def test_a_rambling_first_answer_leaves_room_for_the_trials_second(notes, tmp_pa
         max_new_tokens=1000,
     )
     assert [turn["content"] for turn in bundle.chat[::2]] == questions
+    assert bundle.chat[1]["cut_short"] == "token_limit"
+
+
+def test_a_shipment_reads_each_file_of_chats_once(notes, tmp_path, monkeypatch):
+    (tmp_path / "chats.jsonl").write_text('{"instruction": "Hi", "output": "Ho"}')
+    given = {"text_file": str(tmp_path / "chats.jsonl")}
+    notes.put("quality", {"parameters": given, "facts": {}})
+    read = Mock(wraps=users_feature.read_text_or_chats)
+    monkeypatch.setattr(users_feature, "read_text_or_chats", read)
+    shipment = Shipment(notes, BOTH)
+    assert (shipment.feature.question(), len(shipment.contents().chats)) == ("Hi", 1)
+    assert read.call_count == 1
 
 
 def test_after_any_failure_the_earlier_bundle_is_as_it_was(notes, tmp_path):

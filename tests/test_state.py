@@ -85,6 +85,26 @@ def test_a_notebook_opened_too_early_names_all_that_must_run_first(tmp_path):
         step.deployments()
 
 
+def test_in_colab_a_notebook_opened_alone_runs_what_is_missing(workspace, monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "google.colab", sys)
+    Notes(workspace).drop("build")
+    with pytest.raises(CookbookError, match="03_build first"):  # a headless run never does
+        Step("deploy", variables_of("deploy", workspace.root, run_id="headless")).deployments()
+    assert Step("deploy", variables_of("deploy", workspace.root)).deployments()
+    assert "nothing from 03_build" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("folder", "shown"), [("diagrams", 0), ("other", 1)])
+def test_a_notebook_shows_its_diagram_if_its_page_cannot(tmp_path, monkeypatch, folder, shown):
+    (tmp_path / folder).mkdir()
+    monkeypatch.chdir(tmp_path)
+    displayed = []
+    monkeypatch.setattr("IPython.get_ipython", object)
+    monkeypatch.setattr("IPython.display.display", displayed.append)
+    Step("deploy", variables_of("deploy", tmp_path))
+    assert ["llama_main" in image.data for image in displayed] == [True] * shown
+
+
 def test_the_report_has_its_date_its_question_and_why_the_answer_stopped(workspace):
     main(["report", "--workspace", str(workspace.root)])
     page = (workspace.root / "report.html").read_text()

@@ -28,7 +28,7 @@ def overview(notes: dict[str, Note]) -> list[Topic]:
         Topic("Right answers", _right_answers(facts)),
         Topic("Time", _time(facts)),
         Topic("Size", _size(facts)),
-        Topic("Not run", _not_run(facts)),
+        Topic("Not run", _not_run(facts, _profiled(notes))),
     ]
     return [topic for topic in topics if topic.sentences]
 
@@ -96,21 +96,35 @@ def _size(facts: dict[str, Json]) -> list[str]:
     return [f"{sizes}.", max(reasons, key=len)] if any(reasons) else [f"{sizes}."]
 
 
-def _not_run(facts: dict[str, Json]) -> list[str]:
-    ran = [*_runs(facts), *_requests(facts), *facts.get("compare", {}).get("measured", [])]
+def _not_run(facts: dict[str, Json], profiled: list[Json]) -> list[str]:
+    answered = [*_runs(facts), *facts.get("compare", {}).get("measured", []), *_served(facts)]
+    checked = {row["backend"] for row in answered if row.get("check") in ("passed", "failed")}
     sentences = []
-    if all(each["target"] == HOST for each in ran):
+    if all(row["target"] == HOST for row in [*answered, *profiled]):
         sentences.append("Nothing here ran on a phone.")
     for program in _programs(facts):
         backend = program["backend"]
         is_checked = facts.get("ship", {}).get("checks", {}).get(f"{backend}.pte") == "passed"
-        if not is_checked and backend not in {each["backend"] for each in ran}:
+        if not is_checked and backend not in checked:
             sentences.append(f"No answer of the {backend} file was checked.")
     if not facts.get("compare", {}).get("verdict"):
         sentences.append("No gate compared it with an earlier version.")
     if "ship" not in facts:
         sentences.append("No bundle was made.")
     return sentences
+
+
+def _profiled(notes: dict[str, Note]) -> list[Json]:
+    """05's run, unless it only read a dump from elsewhere."""
+    note = notes.get("profile")
+    return [note["facts"]] if note and not note["parameters"].get("etdump") else []
+
+
+def _served(facts: dict[str, Json]) -> list[Json]:
+    """08's run, if it served one of our files, and that answered."""
+    served = facts.get("serve", {})
+    is_ours = "program_sha256" in served
+    return [served] if is_ours and served["requests"] > served["failed"] else []
 
 
 def _programs(facts: dict[str, Json]) -> list[Json]:

@@ -132,6 +132,24 @@ def judge_example(tolerance: float) -> Judgement:
     return Gate(baseline, tolerance).judge(newest(samples, "new"))
 
 
+def rehearse(ours: Measurement, tolerance: float) -> Judgement | None:
+    """The gate on a measurement's other recipes, with its exported files as the baseline.
+
+    Nothing is recorded. With no other recipe, there is no verdict.
+    """
+    accepted = {runs.setting: runs for runs in ours.runs if runs.exported}
+    differences = []
+    for other in ours.runs:
+        if other.exported or other.setting not in accepted:
+            continue
+        old = accepted[other.setting]
+        # The two ran in turn, so they are marked as a file and its baseline would be.
+        new = replace(other, samples=other.samples.assign(baseline_sha256=old.sha256))
+        beside = old.samples.assign(baseline_for=new.sha256)
+        differences += compare_runs(new, old, beside, tolerance)
+    return _sum_up(_excuse_quick_prompts(differences), tolerance) if differences else None
+
+
 def _unlike(ours: Measurement, theirs: Measurement) -> str:
     def listed(measurement: Measurement, name: str) -> str:
         return ", ".join(sorted({str(getattr(runs.setting, name)) for runs in measurement.runs}))

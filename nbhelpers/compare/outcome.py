@@ -12,7 +12,8 @@ from nbhelpers.compare.choice import choose
 from nbhelpers.compare.gate import WRONG_ANSWERS, Gate, Judgement, record
 from nbhelpers.compare.measurement import Measurement, newest
 from nbhelpers.compare.own_requests import RequestFigures
-from nbhelpers.compare.sample import with_all_fields
+from nbhelpers.compare.sample import with_all_fields, worst_check
+from nbhelpers.compare.tables import labels
 from nbhelpers.compare.verdicts import Choice
 from nbhelpers.export import Program
 from nbhelpers.workspace import Workspace
@@ -45,12 +46,25 @@ class Outcome:
         last = answered.drop_duplicates("program_sha256", keep="last")
         return last[[*WHERE, *RequestFigures._fields]].reset_index(drop=True)
 
+    @property
+    def curves(self) -> pd.DataFrame:
+        """`table` for charts, with one row for each configuration and length, and its `label`.
+
+        Where measurements disagree, this one stands for them, or else the latest.
+        """
+        is_ours = self.table["measurement"].eq(self.measurement.id)
+        ours_last = pd.concat([self.table[~is_ours], self.table[is_ours]])
+        rows = ours_last.drop_duplicates(statistics.CONFIGURATION, keep="last").sort_index()
+        return rows.assign(label=labels(rows))
+
     def facts(self) -> Json:
         """What `summary.json` holds under `compare`."""
+        checks = self.measurement.samples.groupby(WHERE, dropna=False, sort=False)["check"]
+        measured = checks.agg(lambda each: worst_check(each.fillna("unchecked"))).reset_index()
         return {
             "measurement_id": self.measurement.id,
             "configurations": _records(self.table),
-            "measured": _records(self.measurement.samples[WHERE].drop_duplicates()),
+            "measured": _records(measured),
             "requests": _records(self.requests),
             "choice": asdict(self.choice),
             "baseline_id": self.baseline_id,

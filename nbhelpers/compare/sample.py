@@ -25,7 +25,7 @@ OTHER_PHONES = r" (Did you mean '|Valid: |Give one as the target: ).*"
 
 def worst_check(checks: Iterable[str]) -> str:
     """The verdict on several answers together."""
-    return min(checks, key=["failed", "unchecked", "passed"].index)
+    return min(checks, key=["failed", "unchecked", "passed"].index, default="unchecked")
 
 
 class Figures(BaseModel):

@@ -6,6 +6,7 @@ from nbhelpers.notes.notebook_files import (
     STEPS,
     TITLES,
     declared,
+    diagrams_of,
     notebook_path,
 )
 from nbhelpers.notes.store import Failure, Note, Notes

@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import json
+import re
 from collections.abc import Iterator
 from enum import Enum
 from pathlib import Path
@@ -36,6 +37,12 @@ def notebook_path(step: str) -> Path:
     """The notebook to run: an edited copy in the current folder, or else the package's."""
     copy = Path.cwd() / packaged_path(step).name
     return copy if _is_edited_copy(copy, step) else packaged_path(step)
+
+
+def diagrams_of(step: str) -> list[Path]:
+    """The images that the prose of the package's notebook links to."""
+    text = read_text(packaged_path(step), limit_bytes=MAX_NOTEBOOK_BYTES)
+    return [NOTEBOOKS / link for link in re.findall(r"\]\((diagrams/[\w.-]+)\)", text)]
 
 
 def unused_copies(step: str) -> Iterator[Path]:

@@ -7,6 +7,7 @@ A note stays until a new one replaces it. Meanwhile an empty file, `STEP.started
 step was begun again and has not finished. Even a full disk usually has room for that.
 """
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, cast
 
@@ -40,10 +41,19 @@ class Failure(NamedTuple):
 
 
 class Notes:
-    """The notes of a workspace: the shared ones, or those of the headless run `run_id`."""
+    """The notes of a workspace: the shared ones, or those of the headless run `run_id`.
 
-    def __init__(self, workspace: Workspace, run_id: str = "") -> None:
+    If there is a `run_steps`, it is called with the steps whose notes are needed and missing.
+    """
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        run_id: str = "",
+        run_steps: Callable[[list[str]], None] | None = None,
+    ) -> None:
         self.workspace = workspace
+        self._run_steps = run_steps
         self.folder = workspace.root / (f"runs/{safe_name(run_id)}" if run_id else "steps")
 
     def get(self, step: str) -> Note | None:
@@ -67,6 +77,10 @@ class Notes:
             if self.get(earlier):
                 break
             missing.insert(0, earlier)
+        if self._run_steps:
+            self._run_steps(missing)
+        if note := self.get(step):
+            return note
         raise CookbookError(
             f"Run {', then '.join(TITLES[step] for step in missing)} first, with the same "
             f"workspace (`nbhelpers run --only {','.join(missing)}`)."
@@ -171,17 +185,19 @@ class Notes:
 
         return [Program.open(self.workspace, folder) for folder in self.facts("export")["programs"]]
 
-    def feature(self, step: str, own: Json) -> "Feature":
+    def feature(self, step: str, own: Json, chats: "list[Chat] | None" = None) -> "Feature":
         """The user's chats and system prompt, for a step that has these parameters of its `own`.
 
         What it was not given comes from the other steps. The system prompt is its own, or else the
-        one that the chats share, or else the one that another step was given.
+        one that the chats share, or else the one that another step was given. Give `chats` if
+        they have been read already.
         """
         from nbhelpers.model.feature import Feature, shared_system_prompt
         from nbhelpers.notes.users_feature import chats_in, system_prompt_in
 
         others = {name: note["parameters"] for name, note in self.all().items() if name != step}
-        chats = next(chats_in(own, others), [])
+        if chats is None:
+            chats = next(chats_in(own, others), [])
         system_prompt = own.get("system_prompt", "")
         if not system_prompt and not shared_system_prompt(chats):
             system_prompt = system_prompt_in(others)
@@ -189,12 +205,12 @@ class Notes:
         longest = min(program.max_prompt_tokens for program in programs)
         return Feature.of(chats, system_prompt, programs[0].tokenizer, longest)
 
-    def chats(self) -> "list[Chat]":
-        """All the chats that any step was given."""
+    def chats_by_file(self) -> "list[list[Chat]]":
+        """All the chats that any step was given. The first file's are those of the `feature`."""
         from nbhelpers.notes.users_feature import chats_in
 
         given = {name: note["parameters"] for name, note in self.all().items()}
-        return [chat for chats in chats_in({}, given) for chat in chats]
+        return list(chats_in({}, given))
 
     def target_of(self, step: str) -> str:
         """The target that a step was run for, or else the host."""

@@ -27,7 +27,7 @@ class Bundle:
     folder: Path
     manifest: Manifest
     tokenizer_proof: TokenizerProof
-    chat: list[dict[str, str]]  # the messages of the trial. Without the CPU file there is none
+    chat: list[dict[str, str]]  # the trial, as `hold_trial` gives it. Empty without the CPU file
 
     @property
     def checks(self) -> dict[str, str]:

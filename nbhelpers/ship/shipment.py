@@ -50,10 +50,10 @@ class EarlierSteps(Protocol):
     def runners(self) -> Json:
         """03's runners."""
 
-    def feature(self, step: str, own: Json) -> Feature:
+    def feature(self, step: str, own: Json, chats: list[Chat] | None = None) -> Feature:
         """The user's chats and system prompt."""
 
-    def chats(self) -> list[Chat]:
+    def chats_by_file(self) -> list[list[Chat]]:
         """All of the user's chats."""
 
 
@@ -90,12 +90,15 @@ class Shipment:
         self.tokenizer.artifact.verify()
         # This notebook's own failures are left until its checks have had a chance to clear them.
         self._require_none_failed(except_by=NOTEBOOK)
-        self.feature = notes.feature("ship", {"system_prompt": system_prompt})
-        self._chats = notes.chats()
+        by_file = notes.chats_by_file()
+        first_file = by_file[0] if by_file else []
+        self.feature = notes.feature("ship", {"system_prompt": system_prompt}, first_file)
+        self._chats = [chat for chats in by_file for chat in chats]
 
     def trial(self, prompt: str = "", follow_up: str = "", max_new_tokens: int = 0) -> Trial:
         """The chat that the bundle must hold: the user's own questions, unless others are given."""
-        return Trial.of(self.feature, NOTEBOOK, prompt, follow_up, max_new_tokens)
+        has_schema = any(each.json_schema is not None for each in self.programs.values())
+        return Trial.of(self.feature, NOTEBOOK, prompt, follow_up, max_new_tokens, has_schema)
 
     def of_another_feature(self, program: Program, chats: Path) -> "Shipment":
         """A shipment of `program` alone, for the feature in the file `chats`."""

@@ -18,6 +18,7 @@ from nbhelpers.ship.contents import CheckResult
 Judge = Callable[[list[tuple[str, bytes]]], Sequence[Verdict]]
 TIMEOUT_SECONDS = 1800
 USUAL_ROOM = 32  # tokens, for an answer
+JSON_ROOM = 256  # as much as the examples allow, since JSON that is cut is of no use
 _DRIVER = """
 import json, pathlib, runpy, sys
 sys.modules["nbhelpers"] = None
@@ -50,11 +51,13 @@ class Trial:
         prompt: str = "",
         follow_up: str = "",
         max_new_tokens: int = 0,
+        has_schema: bool = False,
     ) -> "Trial":
         """The user's own first two questions, in place of whatever is not given."""
         questions = [feature.question(prompt), feature.follow_up(follow_up)]
-        is_one_chat = bool(follow_up.strip()) or not feature.examples
-        return cls(questions, feature.room(max_new_tokens, USUAL_ROOM), by, is_one_chat)
+        is_one_chat = bool(follow_up.strip()) or not (feature.examples or has_schema)
+        usual = JSON_ROOM if has_schema and not feature.examples else USUAL_ROOM
+        return cls(questions, feature.room(max_new_tokens, usual), by, is_one_chat)
 
 
 @dataclass(frozen=True)
@@ -68,10 +71,14 @@ class _Answer:
 def hold_trial(
     folder: Path, trial: Trial, tokenizer: Tokenizer, system_prompt: str, judge: Judge
 ) -> tuple[list[dict[str, str]], CheckResult]:
-    """The chat's questions and answers, and the verdict on them. Raises if an answer is wrong."""
+    """The chat's questions and answers, and the verdict on them. Raises if an answer is wrong.
+
+    An answer that a limit ended also has `cut_short`: "token_limit" or "context_full".
+    """
     said: list[str] = []
     outputs = []
-    for question, answer in zip(trial.questions, _run_example(folder, trial), strict=True):
+    answers = _run_example(folder, trial)
+    for question, answer in zip(trial.questions, answers, strict=True):
         earlier = said if trial.is_one_chat else []
         prompt = tokenizer.chat_prompt(as_messages(system_prompt, [*earlier, question]))
         if answer.prompt != tokenizer.encode(prompt):
@@ -90,7 +97,11 @@ def hold_trial(
             )
     passed = bool(verdicts) and all(verdict.check == "passed" for verdict in verdicts)
     result = CheckResult("passed" if passed else "unchecked", "host", Runner().name, trial.by)
-    return as_messages("", said), result
+    chat = as_messages("", said)
+    for message, answer in zip(chat[1::2], answers, strict=True):
+        if answer.ending != "end_of_turn":
+            message["cut_short"] = answer.ending
+    return chat, result
 
 
 def _run_example(folder: Path, trial: Trial) -> list[_Answer]:
