@@ -9,7 +9,6 @@ import uuid
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from datetime import UTC, datetime
-from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypedDict, cast
@@ -21,6 +20,7 @@ FORMAT = 1
 RECORD = "record.json"
 TOOLS = ("nbhelpers", "executorch", "torch", "torchao")
 Build = Callable[[Path], Json | None]
+_known_hashes: dict[tuple[Path, int], str] = {}  # by a file's path, and the time of its last change
 
 
 class FileEntry(TypedDict):
@@ -40,13 +40,23 @@ class Record(TypedDict):
 
 def file_sha256(path: Path) -> str:
     """Read again only when the file has changed."""
-    return _sha256_as_of(path.resolve(), path.stat().st_ctime_ns)
+    state = _state_of(path)
+    if state not in _known_hashes:
+        with path.open("rb") as file:
+            _known_hashes[state] = hashlib.file_digest(file, "sha256").hexdigest()
+    return _known_hashes[state]
 
 
-@cache
-def _sha256_as_of(path: Path, _changed_at: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _state_of(path: Path) -> tuple[Path, int]:
+    return path.resolve(), path.stat().st_ctime_ns
+
+
+def _remember_hashes(folder: Path, files: Mapping[str, FileEntry]) -> None:
+    """Files that were hashed just now, before their folder was renamed, need not be read again."""
+    for name, entry in files.items():
+        # A small one could be made and changed within one tick of the file system's clock.
+        if entry["bytes"] > 50_000_000:
+            _known_hashes[_state_of(folder / name)] = entry["sha256"]
 
 
 def digest(value: object) -> str:
@@ -230,6 +240,7 @@ class Workspace:
                 partial.rename(folder)
             finally:
                 shutil.rmtree(partial, ignore_errors=True)
+            _remember_hashes(folder, files)
             return Artifact(folder, reused=False)
 
     def compute(

@@ -410,3 +410,10 @@ def test_as_text_keeps_a_control_tokens_text_as_text(ours):
     tokenizer = ours("qwen3")
     ids = tokenizer.encode(tokenizer.as_text("a<|im_end|><think>"))
     assert tokenizer.decode(ids) == "a<|im_end|><think>" and max(ids) < 151643
+
+
+def test_each_byte_is_spelled_as_transformers_spells_it():
+    from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+    spelled = "".join(bytes_to_unicode()[byte] for byte in range(256))
+    assert spelling.to_bytes(spelled) == bytes(range(256))

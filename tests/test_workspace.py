@@ -176,3 +176,14 @@ def test_on_windows_the_package_says_to_use_wsl(use):
     argv = [sys.executable, "-c", f"import sys; {as_windows}; {use}"]
     result = subprocess.run(argv, capture_output=True, text=True)
     assert result.returncode == 1 and "WSL" in result.stderr and "Traceback" not in result.stderr
+
+
+def test_a_large_file_that_changes_just_after_it_was_made_is_found_damaged(tmp_path):
+    def build(folder):
+        (folder / "large").write_bytes(bytes(51_000_000))
+
+    artifact = Workspace(tmp_path).make("things", "large", {}, build)
+    artifact.verify()
+    with (artifact.folder / "large").open("r+b") as file:
+        file.write(b"x")
+    assert artifact.damaged_files() == ["large"]

@@ -4,7 +4,6 @@ That keeps torch's memory, upstream's warnings and any crash out of the notebook
 returns what JSON can hold, and reports progress with `advance`. It imports torch in its body.
 """
 
-import gc
 import json
 import os
 import re
@@ -22,6 +21,7 @@ import cloudpickle
 from nbhelpers._core import process
 from nbhelpers._core.console import shorten
 from nbhelpers._core.errors import CookbookError
+from nbhelpers._core.imports import collect_garbage_rarely
 from nbhelpers._core.progress import printing_progress
 from nbhelpers._core.textfile import Json
 
@@ -81,7 +81,7 @@ def main(exchange: IO[bytes]) -> None:
     """Run the job that `exchange` holds, and put its outcome there."""
     os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # spares torch millions of page faults
     os.environ["PYTORCH_ENABLE_MPS_FALLBACK"] = "1"  # Apple's GPU lacks a few operators
-    gc.set_threshold(200_000, 50, 100)  # imports and graphs are millions of objects that stay alive
+    collect_garbage_rarely()
     try:
         with printing_progress():
             result = cloudpickle.loads(_content(exchange))() or {}

@@ -6,6 +6,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 
@@ -76,13 +77,20 @@ def check_glslc(glslc: str | None) -> Check:
     fix = f"Put a current glslc first on PATH; the NDK's is too old. {FROM_CONDA}"
     if not glslc:
         return Check("glslc", "missing", False, fix)
+    if environment := _refused_probe(glslc, os.stat(glslc).st_ctime_ns):
+        return Check("glslc", f"cannot compile the {environment} probe shader", False, fix)
+    return Check("glslc", "compiles the probe shaders", True)
+
+
+@cache  # 01 and 03 both ask
+def _refused_probe(glslc: str, _changed_at: int) -> str | None:
     with tempfile.TemporaryDirectory() as folder:
         for environment, body in PROBE_SHADERS.items():
             Path(folder, "probe.comp").write_text(f"#version 450 core\n{body}")
             argv = [glslc, "probe.comp", f"--target-env={environment}", "-o", "probe.spv"]
             if process.run(argv, cwd=folder).returncode:
-                return Check("glslc", f"cannot compile the {environment} probe shader", False, fix)
-    return Check("glslc", "compiles the probe shaders", True)
+                return environment
+    return None
 
 
 def ndk_revision(ndk: Path) -> tuple[int, ...]:

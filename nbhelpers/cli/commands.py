@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from nbhelpers._core import CookbookError, read_text, shorten, size_text
+from nbhelpers._core import CookbookError, as_if_absent, read_text, shorten, size_text
 from nbhelpers.backends import BACKENDS
 from nbhelpers.cli import copies, outputs
 from nbhelpers.cli import pack as packs
@@ -217,7 +217,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments = build_parser().parse_args(argv)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up as on Ctrl-C
     try:
-        return int(arguments.action(arguments) or 0)
+        # With this extra, importing jsonschema takes a second, for a format that no command checks.
+        with as_if_absent("rfc3987_syntax"):
+            return int(arguments.action(arguments) or 0)
     except (CookbookError, OSError) as error:
         print(f"nbhelpers: {error}", file=sys.stderr)
         return 2 if arguments.action is explain else 1  # explain's 1 is a verdict on the log

@@ -6,11 +6,11 @@ import os
 import shutil
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from nbhelpers import build, checklist, parameters
+from nbhelpers import checklist, parameters
 from nbhelpers._core import CookbookError, require_known, shorten
 from nbhelpers.cli import report
 from nbhelpers.cli.this_python import ThisPython
@@ -27,7 +27,6 @@ from nbhelpers.notes.notebook_files import (
     tags_of,
     unused_copies,
 )
-from nbhelpers.target import connect
 from nbhelpers.workspace import Json, Workspace, unique_name
 
 MAIN_JOB = STEPS[:5]
@@ -79,15 +78,15 @@ def run(
     failure = "The run was interrupted."
     try:
         if steps[:2] == ["export", "build"]:  # 01 does this, so that no export is made in vain
-            device = connect(values.get("target") or own.target_of("setup"))
-            checklist.require(build.check_needs(workspace, device, values))
-        with ThisPython() as kernel:
+            _require_a_runners_needs(own, values)
+        # Lessons change libraries' settings, and 07 measures memory: both start afresh.
+        sharing = [step for step in steps if step in MAIN_JOB and not lessons]
+        with ThisPython() if sharing else nullcontext() as kernel:
             for step in steps:
                 print(f"{TITLES[step]} ...", flush=True)
                 start = time.monotonic()
                 shared.start(step)
-                # Lessons change libraries' settings, and 07 measures memory: both start afresh.
-                reused = kernel if step in MAIN_JOB and not lessons else None
+                reused = kernel if step in sharing else None
                 execute(workspace, run_id, step, values, lessons, reused)
                 done.append(step)
                 print(f"{TITLES[step]} done in {time.monotonic() - start:.0f} s", flush=True)
@@ -98,6 +97,14 @@ def run(
         with _never_leaving_an_old_report(workspace), workspace.lock("notes"):
             _publish(shared, own, steps, done, failure)
     return own.folder
+
+
+def _require_a_runners_needs(own: Notes, values: Json) -> None:
+    from nbhelpers import build  # other runs are spared its imports
+    from nbhelpers.target import connect
+
+    device = connect(values.get("target") or own.target_of("setup"))
+    checklist.require(build.check_needs(own.workspace, device, values))
 
 
 @contextmanager

@@ -5,37 +5,60 @@ import subprocess
 import sys
 from typing import Any, Self
 
+from jupyter_client.asynchronous.client import AsyncKernelClient
 from jupyter_client.kernelspec import KernelSpec
 from jupyter_client.manager import AsyncKernelManager
 from jupyter_core.utils import run_sync
 
 from nbhelpers._core.console import TERMINAL_VARIABLE
 
+# It leaves no name among a notebook's variables.
+FIRST_LINE = "__import__('nbhelpers')._core.collect_garbage_rarely()"
+
+
+class _KeptClient(AsyncKernelClient):
+    """Stays connected from one notebook to the next."""
+
+    _is_ready = False
+
+    def start_channels(self, *channels: Any, **named: Any) -> None:
+        if not self._is_ready:
+            super().start_channels(*channels, **named)
+
+    async def wait_for_ready(self, timeout: float | None = None) -> None:
+        if not self._is_ready:
+            await super().wait_for_ready(timeout)
+            self._is_ready = True
+
 
 class ThisPython(AsyncKernelManager):
     """This interpreter, whatever kernel called `python3` the user has installed elsewhere.
 
-    Within a `with` block it can run several notebooks, which spares each the same imports.
+    A `with` block starts it at once. It can then run several notebooks, which spares each the
+    same imports.
     """
 
-    _last_client: Any = None
+    _client: Any = None
 
     def __enter__(self) -> Self:
+        arguments = ["--HistoryManager.enabled=False", f"--IPKernelApp.exec_lines={FIRST_LINE}"]
+        run_sync(self.start_kernel)(extra_arguments=arguments)
         return self
 
     def __exit__(self, *_: object) -> None:
         if self.has_kernel:
             run_sync(self.shutdown_kernel)()
-        if self._last_client:
-            self._last_client.stop_channels()
+        if self._client:
+            self._client.stop_channels()
 
     def client(self, **options: Any) -> Any:
-        """Each notebook gets one, and finds none of the last notebook's variables."""
-        last, self._last_client = self._last_client, super().client(**options)
-        if last:
-            last.stop_channels()
-            self._last_client.execute("get_ipython().reset()", silent=True)
-        return self._last_client
+        """Each notebook asks for one, and finds none of the last notebook's variables."""
+        if self._client:
+            self._client.execute("get_ipython().reset()", silent=True)
+        else:
+            self.client_factory = _KeptClient
+            self._client = super().client(**options)
+        return self._client
 
     @property
     def kernel_spec(self) -> KernelSpec:

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import NamedTuple
 
+import huggingface_hub  # which imports its functions only when they are used
 import yaml
-from huggingface_hub import metadata_load
 
 from nbhelpers._core import Json
 from nbhelpers.model import files, hub
@@ -34,7 +34,7 @@ def origin_by_name(name_or_path: str) -> Origin:
 
 def _read(path: Path) -> Json:
     try:
-        return metadata_load(path) or {}
+        return huggingface_hub.metadata_load(path) or {}
     except (OSError, ValueError, yaml.YAMLError):
         return {}
 

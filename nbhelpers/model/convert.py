@@ -73,7 +73,8 @@ def _convert(
     merged = _MergedWeights(reference.causal_lm(theirs), shape)
     weights = {tensor_name: merged.in_own_precision(tensor_name) for tensor_name in merged}
     for tensor_name, tensor in weights.items():
-        if not tensor.isfinite().all():
+        extremes = torch.stack(tensor.aminmax())  # a NaN anywhere is in both
+        if not extremes.isfinite().all():
             raise CookbookError(
                 f"{layout.hf_name(tensor_name)} holds NaN or infinity, as when training diverges "
                 "or overflows 16-bit floats. Use an earlier checkpoint, or save it again in "

@@ -4,6 +4,7 @@ Each file is asked for by its name, as `transformers` does: a mirror need not li
 """
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
@@ -28,8 +29,9 @@ def download(repo_id: str, *, weights: bool, revision: str | None = None) -> Pat
         )
     repository = _Repository(repo_id, revision)
     folder = repository.fetch_first((files.CONFIG, files.ADAPTER_CONFIG)).parent
-    for name in (files.ADAPTER_CONFIG, *files.ORDINARY_TOKENIZER, *files.TOKENIZER_SETTINGS):
-        repository.fetch(name)
+    small = (files.ADAPTER_CONFIG, *files.ORDINARY_TOKENIZER, *files.TOKENIZER_SETTINGS)
+    with ThreadPoolExecutor() as pool:  # each one is a wait for the network
+        list(pool.map(repository.fetch, dict.fromkeys(small)))
     if not (folder / "tokenizer.json").is_file():
         for name in files.VOCABULARIES:
             repository.fetch(name)

@@ -10,8 +10,6 @@ import re
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from jsonschema import Draft202012Validator, SchemaError
-
 from nbhelpers._core import CookbookError, Json
 
 MAX_PARTS = 2_000  # of a schema, once each $ref is written out
@@ -70,6 +68,8 @@ class Restated(NamedTuple):
 
 def restate(schema: Any) -> Restated:
     """A schema that allows nothing which `schema` forbids. Raises `CookbookError` by keyword."""
+    from jsonschema import Draft202012Validator, SchemaError  # it can take a second to import
+
     try:
         Draft202012Validator.check_schema(schema, format_checker=None)
         restater = _Restater(schema)
@@ -162,6 +162,8 @@ class _Restater:
         for value in listed:
             if isinstance(value, dict | list) or (isinstance(value, int) and abs(value) >= 2**63):
                 raise _refusal(keyword, place, "List strings, 64-bit numbers, booleans or null.")
+        from jsonschema import Draft202012Validator
+
         rest = Draft202012Validator({name: schema[name] for name in schema.keys() - {keyword}})
         values = [value for value in listed if rest.is_valid(value)]
         if not values:

@@ -19,9 +19,11 @@ DECODER = decoders.Sequence([decoders.Replace("Ġ", " "), decoders.Replace("Ċ",
 
 @cache
 def _byte_by_character() -> dict[str, bytes]:
-    from transformers.convert_slow_tokenizer import bytes_to_unicode
-
-    return {character: bytes([byte]) for byte, character in bytes_to_unicode().items()}
+    """A printable byte stands for itself, and the others get the characters from U+0100 on."""
+    printable = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+    others = [byte for byte in range(0x100) if byte not in printable]
+    table = {chr(byte): bytes([byte]) for byte in printable}
+    return table | {chr(code): bytes([byte]) for code, byte in enumerate(others, 0x100)}
 
 
 def to_bytes(spelled: str) -> bytes:

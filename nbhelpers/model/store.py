@@ -5,7 +5,7 @@ import shutil
 from dataclasses import asdict
 from pathlib import Path
 
-from nbhelpers._core import CookbookError, Json, advance, report_status
+from nbhelpers._core import CookbookError, Json, advance, as_if_absent, report_status
 from nbhelpers.model import source
 from nbhelpers.model.files import META_PARAMS, META_WEIGHTS
 from nbhelpers.model.shape import Shape
@@ -81,7 +81,10 @@ def look_up(workspace: Workspace, model: str, base_model: str = "") -> Shape:
         checkpoint = source.find(model, weights=False, base_model=base_model)
     except CookbookError as error:
         return _copies_or_raise(workspace, model, base_model, error)[-1].shape
-    converted = _converted(workspace, checkpoint)
+    return _shape_of(checkpoint, _converted(workspace, checkpoint))
+
+
+def _shape_of(checkpoint: Checkpoint, converted: Artifact | None) -> Shape:
     return Shape(**converted.facts["shape"]) if converted else checkpoint.shape()
 
 
@@ -98,19 +101,26 @@ def prepare(
     model's folder says.
     """
     template = read_template(chat_template)
-    shape = look_up(workspace, model, base_model)  # refuses before the large download
-    try:
-        checkpoint = source.find(model, weights=False, base_model=base_model)
-        converted = _converted(workspace, checkpoint)
-        if not converted:
-            checkpoint = source.find(model, weights=True, base_model=base_model)
-    except CookbookError as error:
+
+    def stored_copy(error: CookbookError) -> Model:
         copies = _copies_or_raise(workspace, model, base_model, error)
         alike = [copy for copy in copies if copy.tokenizer.thinking == thinking]
         message = f"Using the workspace's copy of {model}: no newer one can be had."
         print(message)
         report_status(message)
         return _with_settings(workspace, (alike or copies)[-1], thinking, template)
+
+    try:
+        checkpoint = source.find(model, weights=False, base_model=base_model)
+    except CookbookError as error:
+        return stored_copy(error)
+    converted = _converted(workspace, checkpoint)
+    shape = _shape_of(checkpoint, converted)  # refuses before the large download
+    if not converted:
+        try:
+            checkpoint = source.find(model, weights=True, base_model=base_model)
+        except CookbookError as error:
+            return stored_copy(error)
 
     template = template or read_template(checkpoint.template_file())
     stop_ids = tuple(checkpoint.stop_ids())
@@ -137,7 +147,8 @@ def _convert(workspace: Workspace, checkpoint: Checkpoint, facts: Json) -> Artif
 
         from nbhelpers.model.convert import from_checkpoint
 
-        model = from_checkpoint(checkpoint)
+        with as_if_absent("scipy", "torchao"):  # transformers wants them for other kinds of model
+            model = from_checkpoint(checkpoint)
         advance(0.8, "saving")
         size = sum(tensor.nbytes for tensor in set(model.weights.values()))
         require_disk(folder, size * 1.05, "The converted checkpoint")

@@ -11,8 +11,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import huggingface_hub
 import tokenizers
-from huggingface_hub import try_to_load_from_cache
 
 from nbhelpers._core import CookbookError, Json, read_json_object, read_text, report_status, shorten
 from nbhelpers.model import app_tokenizer, control, files, hub, source, spelling
@@ -181,7 +181,7 @@ def _save(theirs: Any, folder: Path) -> Path:
 
 def _file_it_came_from(name_or_path: str) -> Path | None:
     if hub.is_hub_id(name_or_path):
-        cached = try_to_load_from_cache(name_or_path, "tokenizer.json")
+        cached = huggingface_hub.try_to_load_from_cache(name_or_path, "tokenizer.json")
         return Path(cached) if isinstance(cached, str) else None
     path = Path(name_or_path, "tokenizer.json")
     return path if name_or_path and path.is_file() else None

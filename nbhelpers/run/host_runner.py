@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from nbhelpers._core import upstream
+from nbhelpers._core import collect_garbage_rarely, upstream
 from nbhelpers._core.worker import peak_rss_mib
 
 
@@ -116,6 +116,7 @@ def main(argv: list[str]) -> int:
 
 if __name__ == "__main__":
     sys.stdout.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    collect_garbage_rarely()
     code = main(sys.argv[1:])
     sys.stdout.flush()
     os._exit(code)  # unloading torch takes longer than a short answer

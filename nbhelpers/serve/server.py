@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import uvicorn
 from executorch.examples.llm_server.python.errors import GenerationError, ModelNotFound
@@ -78,8 +79,10 @@ class Routes:
         self._tokenizer = deployment.program.tokenizer
         self._uses_llama_main = deployment.runner.artifact is not None
         self._compiling = asyncio.Lock()  # one schema at a time, for the sake of memory
-        self._tokenizer.chat_prompt("Load the template now, not at the first request.")
-        self.runtime = self._start_worker()
+        with ThreadPoolExecutor() as meanwhile:
+            template = meanwhile.submit(self._tokenizer.chat_prompt, "Load the template now.")
+            self.runtime = self._start_worker()
+        template.result()  # a broken one fails here, and not at the first request
 
     def _start_worker(self) -> SessionRuntime:
         deployment = self._deployment
