@@ -136,6 +136,7 @@ KINDS: dict[str, Kind] = {
     "temperature": number(float, 0, 1),
     "cpu_threads": number(int, 0, 256),
     "timeout_seconds": number(float, 1, 86400),
+    "new_trace": flag,
     "profile_tokens": number(int, 2, 256),
     "passages": number(int, 2, 64),
     "passage_tokens": number(int, 16, 4096),

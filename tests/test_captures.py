@@ -11,6 +11,7 @@ import pytest
 from executorch.devtools import Inspector
 from hypothesis import given
 from hypothesis import strategies as st
+from pandas.testing import assert_frame_equal
 from support import CAPTURES, REAL_MODEL, need
 
 from nbhelpers import cli, export, profile
@@ -183,13 +184,16 @@ def test_the_vulkan_dump_gives_its_known_figures(dump):
     assert profile.per_step(events, "operator").index[0] == "et_vk.linear_dq8ca_q4gsw"
 
 
-def test_the_gpus_dump_gives_a_steady_step_its_timeline_and_its_weights(tmp_path):
-    dump = profile.given(Workspace(tmp_path), profile.RECORDED["8da4w"])
-    events = profile.leaf_events(Inspector(etdump_path=str(dump.path)).event_blocks)
-    assert "H200 (not a phone)" in dump.label
-    assert events.groupby("step")["ms"].sum()[1] == pytest.approx(26.7, abs=0.05)
-    assert profile.per_step(events, "where")["decode"].sum() == pytest.approx(9.7, abs=0.05)
-    assert profile.per_step(events[events["step"] < 2], "where")["decode"].sum() > 26
+@pytest.mark.parametrize("recipe", profile.RECORDINGS)
+def test_a_gpus_recording_gives_a_steady_step_its_timeline_and_its_weights(tmp_path, recipe):
+    dump = profile.given(Workspace(tmp_path), profile.RECORDINGS[recipe])
+    events = profile.leaf_events(profile.read_blocks(dump))
+    assert "(not a phone)" in dump.label
+    by_step = events.groupby("step")["ms"].sum()
+    assert by_step.index.tolist() == [*range(9)]
+    assert profile.per_step(events, "where")["decode"].sum() == pytest.approx(by_step[2:].mean())
+    only_cold = profile.per_step(events[events["step"] < 2], "where")
+    assert only_cold["decode"].sum() == pytest.approx(by_step[1])
 
     call = events[events["step"] == 8]
     ordered = call.dropna(subset="start_ms")
@@ -197,9 +201,17 @@ def test_the_gpus_dump_gives_a_steady_step_its_timeline_and_its_weights(tmp_path
     assert (ordered["start_ms"] >= ends.shift(fill_value=0) - 1e-3).all()
     assert ends.max() <= call["ms"].sum()
     # The output layer: 4 bits for each weight, and a 32-bit scale for each 64 of them.
-    shaders = call.dropna(subset="shader")
-    assert len(shaders) == 942
-    assert shaders["weight_bytes"].iloc[-2] == 49152 * 576 * (1 / 2 + 4 / 64)
+    largest = call.loc[call["operator"].str.contains("linear"), "weight_bytes"].max()
+    assert largest == pytest.approx(49152 * 576 * (1 / 2 + 4 / 64), rel=1e-3)
+
+
+def test_our_blocks_are_the_inspectors_on_a_gpu_and_on_a_cpu(dump, finished):
+    on_a_cpu = profile.dump.Dump(next(finished.glob("profiles/xnnpack-*/*.etdump")), {})
+    for each in (dump, on_a_cpu):
+        ours, theirs = profile.read_blocks(each), Inspector(etdump_path=str(each.path)).event_blocks
+        assert [(b.name, len(b.events)) for b in ours] == [(b.name, len(b.events)) for b in theirs]
+        # The Inspector rounds a GPU's large time stamps before it subtracts them.
+        assert_frame_equal(profile.leaf_events(ours), profile.leaf_events(theirs), atol=0.01)
 
 
 def test_a_warm_up_in_a_vulkan_dump_is_left_out(dump):
@@ -229,6 +241,8 @@ def test_a_dump_that_is_damaged_inside_is_refused(dump, tmp_path):
         profile.opening(profile.dump.Dump(tmp_path / "bad", {})),
     ):
         Inspector(etdump_path=str(tmp_path / "bad"))
+    with pytest.raises(CookbookError, match="not a whole ETDump"):
+        profile.read_blocks(profile.dump.Dump(tmp_path / "bad", {}))
 
 
 @pytest.mark.parametrize("error", [AttributeError, RuntimeError, OSError, KeyboardInterrupt])

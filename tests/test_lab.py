@@ -130,7 +130,7 @@ def test_the_phone_picker_finds_a_phone_and_shows_the_line_that_connects_to_it(l
 
 
 def test_the_profile_explorer_groups_and_filters(lab):
-    page = lab[0]("profile", "ipywidgets.interact", etdump=str(profile.RECORDED["8da4w"]))
+    page = lab[0]("profile", "ipywidgets.interact", etdump=str(profile.RECORDINGS["calibrated"]))
     table = page.locator(".widget-interact table")
     expect(table).to_contain_text("et_vk.linear")
     page.locator(".widget-dropdown select").first.select_option("where")

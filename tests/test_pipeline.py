@@ -70,6 +70,11 @@ def test_the_lessons_use_upstreams_own_calls_and_their_loop_gets_the_answer(fini
     assert loop.outputs[-1].text.strip() == f"{tiny.ANSWER}<|end|>"
 
 
+def test_an_etrecord_names_the_modules_of_each_partition(finished):
+    shown = outputs_of(last_executed(finished, "05_profile"))
+    assert all(f">{modules}<" in shown for modules in ("up, gate", "norm", "down"))
+
+
 def test_the_report_stands_alone_and_no_notebook_shows_a_warning(finished, complete):
     page = (finished / "report.html").read_text()
     assert tiny.ANSWER in page and page.count("data:image/png") == 3
@@ -113,14 +118,14 @@ def test_plain_papermill_gets_the_same_checks_and_the_same_work(workspace, tmp_p
 
 
 def test_a_dump_of_your_own_needs_no_earlier_step(tmp_path):
-    dumps = ["-p", "etdump", profile.RECORDED["8da4w"]]
-    dumps += ["-p", "other_etdump", CAPTURES / "etdump_4tok.etdump.xz"]
+    dumps = ["-p", "etdump", CAPTURES / "etdump_4tok.etdump.xz"]
+    dumps += ["-p", "other_etdump", profile.RECORDINGS["calibrated"]]
     nbhelpers("run", "--workspace", tmp_path, "--only", "profile", *dumps)
     traced = summary_of(tmp_path)["profile"]
-    assert (traced["backend"], round(traced["decode_ms_per_token"], 1)) == ("vulkan", 9.7)
-    assert "H200 (not a phone)" in traced["target"] and traced["prefill_ms"] > 20
+    assert (traced["backend"], round(traced["decode_ms_per_token"])) == ("vulkan", 447)
+    assert "the dump etdump_4tok" in traced["target"] and round(traced["prefill_ms"]) == 504
     shown = outputs_of(last_executed(tmp_path, "05_profile"))
-    assert all(words in shown for words in ("30 blocks", "the dump etdump_4tok", "group_size"))
+    assert all(words in shown for words in ("30 blocks", "(not a phone)", "group_size"))
     for weights in (576 * (2 * 576 + 2 * 192), 3 * 576 * 1536):  # each role has its own layers
         assert f">{30 * weights * (1 / 2 + 4 / 64) / 1e6:.2f}<" in shown
     (timeline,) = tmp_path.glob("runs/*/timeline.json")

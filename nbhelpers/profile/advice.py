@@ -13,20 +13,32 @@ KINDS = {  # an operator is of the first kind that its name fits
 }
 ON_A_GPU = {
     "linear layers": (
-        "Try the other quantization in notebook 2, or group_size = 128 if that divides the "
-        "model's widths. Vulkan takes none larger."
+        "Try group_size = 128 in notebook 2, if that divides the model's widths; Vulkan takes none "
+        "larger. With calibrated, try fp16 = True."
     ),
-    "quantizing inputs": "quantization = '4w' does none, though its prefill can be slower.",
+    "quantizing inputs": (
+        "tutorial measures every layer's inputs. lean does so only in prefill, and calibrated for "
+        "fewer layers. quantization = '4w' never does, though its prefill can be slower."
+    ),
     "attention": "It grows with the text. Try a shorter prompt, or calibrated with fp16 = True.",
     "bookkeeping": "Much of it is the tracing. Time the plain runner, in notebook 7.",
-    "small operators": "Each costs a dispatch. Compare backend = 'xnnpack', which has none.",
+    "small operators": (
+        "Each costs a dispatch. lean and calibrated make fewer than tutorial, and no parameter "
+        "removes the rest. Compare backend = 'xnnpack', which has no dispatches."
+    ),
 }
 ON_A_CPU = {
     "linear layers": "These should lead. Try other cpu_threads.",
     "quantizing inputs": "The integer kernels need this, and no parameter removes it.",
-    "attention": "It grows with the text. Try a shorter prompt.",
+    "attention": (
+        "It grows with the text, so try a shorter prompt. calibrated has the fastest prefill, "
+        "unless kv_cache = 'int8' or a very long context gives it upstream's attention."
+    ),
     "bookkeeping": "Much is the tracing, and threads that wait. Compare cpu_threads of 1, 2 and 4.",
-    "small operators": "They cost more in some recipes than in others. Compare them in notebook 7.",
+    "small operators": (
+        "calibrated hands most of them to XNNPACK, and lean and tutorial fewer. prompt_cache and "
+        "json_schema each add some to every call. Compare them in notebook 7."
+    ),
 }
 
 

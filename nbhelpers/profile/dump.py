@@ -11,19 +11,16 @@ from pathlib import Path
 from subprocess import CalledProcessError
 from typing import NamedTuple
 
-from nbhelpers._core import CookbookError, shorten, size_text
-from nbhelpers.backends import VULKAN
+from nbhelpers._core import CookbookError, read_json_object, shorten, size_text
 from nbhelpers.run.generate import Deployment
 from nbhelpers.target import DUMP_FILE, public_name
-from nbhelpers.workspace import Json, Workspace, file_sha256, unique_name
+from nbhelpers.workspace import Artifact, Json, Workspace, digest, file_sha256, now, unique_name
 
-# Dumps from a real GPU, by quantization: a prefill of 256 tokens, then eight decode steps.
-RECORDED = {q: Path(__file__).parents[1] / f"data/h200_{q}.etdump.xz" for q in ("8da4w", "4w")}
-RECORDED_ON = {
-    "model": "SmolLM2-135M-Instruct",
-    "backend": VULKAN.name,
-    "target": "a recording on an NVIDIA H200 (not a phone)",
-}
+DATA = Path(__file__).parents[1] / "data"
+# Dumps from a real GPU, by recipe: a prefill of 256 tokens, then eight decode steps.
+RECORDINGS = {recipe: DATA / f"gpu_{recipe}.etdump.xz" for recipe in ("calibrated", "tutorial")}
+RECORDED = {"8da4w": RECORDINGS["calibrated"]}  # for users' copies of earlier notebooks
+RECORDINGS_ORIGINS = DATA / "gpu_recordings.json"
 MAX_DUMP_BYTES = 300_000_000  # the Inspector takes about 30 times a dump's size in memory
 
 
@@ -33,6 +30,8 @@ class Dump(NamedTuple):
     path: Path
     origin: Json  # those of model, recipe, backend, target and runner that are known
     prefill_calls: int = 1  # a prompt longer than the chunk takes several
+    captured_at: str | None = None  # in UTC; unknown for a dump from elsewhere
+    reused: bool = False  # whether it is an earlier run's
 
     @property
     def label(self) -> str:
@@ -40,25 +39,54 @@ class Dump(NamedTuple):
         parts = [self.origin.get(name, "") for name in ("model", "recipe", "backend", "target")]
         if "runner" in self.origin:  # it was captured here, so its target may be a serial
             parts[-1] = public_name(parts[-1])
+        if self.reused:
+            parts.append(f"stored trace of {self.captured_at}")
         return " · ".join(part for part in parts if part)
 
 
-def capture(deployment: Deployment, prompt: str, tokens: int) -> Dump:
-    """Trace one prefill and `tokens - 1` decode steps."""
+def capture(deployment: Deployment, prompt: str, tokens: int, reuse: bool = False) -> Dump:
+    """Trace one prefill and `tokens - 1` decode steps.
 
-    def build(folder: Path) -> None:
+    With `reuse`, take the workspace's last trace of the same file, runner, device, prompt and
+    settings, if it has one. That dump's `reused` is then true, and its label gives its time.
+    """
+
+    def build(folder: Path) -> Json:
         # No warm-up: its events would be mixed into the dump.
         dump = folder / DUMP_FILE
         with deployment.target.awake():
             deployment.generate(
                 prompt, etdump=dump, show=True, max_new_tokens=tokens, ignore_eos=True
             )
+        return {"time": now()}
 
-    program = deployment.program
-    inputs = {**deployment.origin, "when": unique_name()}
-    artifact = deployment.workspace.make("profiles", program.backend, inputs, build)
-    calls = math.ceil(program.count_prompt(prompt) / program.contents["tokens_per_call"])
-    return Dump(artifact.folder / DUMP_FILE, dict(deployment.origin), calls)
+    workspace, program = deployment.workspace, deployment.program
+    inputs = {**deployment.origin, "run": _identity_of_run(deployment, prompt, tokens)}
+    artifact = _last_trace(workspace, inputs) if reuse else None
+    if not artifact:
+        inputs["when"] = unique_name()
+        artifact = workspace.make("profiles", program.backend, inputs, build)
+    return Dump(
+        path=artifact.folder / DUMP_FILE,
+        origin=dict(deployment.origin),
+        prefill_calls=math.ceil(program.count_prompt(prompt) / program.contents["tokens_per_call"]),
+        captured_at=artifact.facts["time"],
+        reused=artifact.reused,
+    )
+
+
+def _identity_of_run(deployment: Deployment, prompt: str, tokens: int) -> str:
+    """A hash of what a trace depends on, beyond the deployment's `origin`."""
+    described = deployment.target.describe()
+    device = {name: value for name, value in described.items() if not name.startswith("free_")}
+    return digest([deployment.program.sha256, device, deployment.cpu_threads, prompt, tokens])
+
+
+def _last_trace(workspace: Workspace, inputs: Json) -> Artifact | None:
+    for artifact in reversed(workspace.artifacts("profiles")):
+        if inputs.items() <= artifact.record["inputs"].items() and not artifact.damaged_files():
+            return artifact
+    return None
 
 
 def given(workspace: Workspace, path: str | Path) -> Dump:
@@ -75,9 +103,9 @@ def given(workspace: Workspace, path: str | Path) -> Dump:
     if not path.is_file():
         raise CookbookError(f"There is no ETDump at {shorten(path)}. Check the path.")
     sha256 = file_sha256(path)
-    recorded = {file_sha256(file): quantization for quantization, file in RECORDED.items()}
+    recorded = {file_sha256(file): file.name for file in RECORDINGS.values()}
     if sha256 in recorded:
-        origin = RECORDED_ON | {"recipe": f"calibrated {recorded[sha256]}"}
+        origin = read_json_object(RECORDINGS_ORIGINS)[recorded[sha256]]
     else:
         origin = {"target": f"the dump {path.name}"}
     if path.suffix.lower() == ".xz":
