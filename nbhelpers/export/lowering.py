@@ -26,6 +26,7 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from nbhelpers._core import CookbookError, advance, upstream
+from nbhelpers._core.quick_passes import without_repeated_work
 from nbhelpers.backends import VULKAN, XNNPACK
 from nbhelpers.export import json_mask, prompt_cache
 from nbhelpers.export.contents import read_contents
@@ -63,8 +64,9 @@ def write_pte(
 
     assert mask is None
     advance(0.05, "tracing the model")
-    # Folding drops the attention masks that upstream's model has and never uses.
-    save(_lower_upstreams_llama(shape, weights, options, metadata), path, folds_constants=True)
+    with without_repeated_work():
+        # Folding drops the attention masks that upstream's model has and never uses.
+        save(_lower_upstreams_llama(shape, weights, options, metadata), path, folds_constants=True)
     return _read_back(path, backend)
 
 
@@ -75,7 +77,8 @@ def write_graph(
     """`write_pte`, for a graph that is already built."""
     assert (mask is not None) == bool(graph.options.json_schema)
     advance(0.05, "tracing the model")
-    save(LOWERINGS[backend](graph, metadata, mask), path)
+    with without_repeated_work():
+        save(LOWERINGS[backend](graph, metadata, mask), path)
     return _read_back(path, backend)
 
 

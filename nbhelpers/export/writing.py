@@ -30,7 +30,7 @@ from nbhelpers.model.shape import Shape
 TOOLS = ("executorch", "torch", "torchao", "flatbuffers")
 PACKAGE = Path(__file__).parents[1]
 # The parts of this package whose code decides a file.
-SOURCES = ("backends.py", "_core/upstream.py", "export/*.py", "model/*.py", "quantize/*.py")
+SOURCES = ("backends.py", "_core/*.py", "export/*.py", "model/*.py", "quantize/*.py")
 
 
 @torch.no_grad()
