@@ -1,21 +1,25 @@
 """A second fine-tune fills the first one's template, and gets the bytes that tracing gives."""
 
+import sys
 from dataclasses import replace
 from functools import cache
 from unittest import mock
 
 import numpy as np
 import pytest
+import tiny
 import torch
 from safetensors.torch import save_file
 
 from nbhelpers import export
+from nbhelpers._core import worker
 from nbhelpers.export import constants, lowering
 from nbhelpers.export.writing import write_program
-from nbhelpers.model import Shape
+from nbhelpers.model import Shape, prepare
 from nbhelpers.model.answer_mask import MaskTable
 from nbhelpers.quantize import calibration
 from nbhelpers.quantize.nearest import round_each
+from nbhelpers.workspace import Workspace
 
 SIZES = {"context_length": 128, "prefill_chunk": 40, "group_size": 32}
 PLAIN = Shape(64, 1, 4, 2, 16, 128, 384, 1e-5, 1e4, tied=True)
@@ -164,3 +168,35 @@ def test_a_users_cache_that_cannot_be_written_does_not_stop_an_export(
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a file"))
     assert write_lean(tmp_path, templates=None)
     assert "No template was kept" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("backend", ["xnnpack"])
+def test_a_new_process_fills_a_template_without_importing_the_compiler(tmp_path, backend):
+    traced = write_lean(tmp_path, tmp_path, backend=backend)
+    given = (PLAIN, LEAN, backend, tmp_path / "weights", METADATA, tmp_path / "filled", None)
+
+    def job():
+        from nbhelpers.export.writing import write_program
+
+        write_program(*given, templates=tmp_path)
+        return {"compiles": "executorch.exir" in sys.modules}
+
+    assert not worker.call("Filling", job, tmp_path / "log")["compiles"]
+    assert (tmp_path / "filled").read_bytes() == traced
+
+
+def test_a_workspace_traces_only_the_first_of_two_fine_tunes(tmp_path):
+    workspace, programs, stamps = Workspace(tmp_path / "workspace"), [], []
+    for seed in (1, 2):
+        folder = tmp_path / f"model-{seed}"
+        theirs = tiny.save_untrained(folder, "llama", num_hidden_layers=1)
+        theirs.model.embed_tokens.weight.data *= seed
+        theirs.save_pretrained(folder)
+        model = prepare(workspace, str(folder))
+        options = export.plan(model.shape, "lean", **SIZES)
+        weights = export.quantize(workspace, model, options)
+        programs += export.lower(workspace, model, weights, options, ["xnnpack"])
+        stamps.append([path.stat().st_mtime_ns for path in workspace.root.glob("templates/*")])
+    assert len(stamps[0]) == 1
+    assert stamps[0] == stamps[1]  # tracing would have written one
+    assert programs[0].path.read_bytes() != programs[1].path.read_bytes()

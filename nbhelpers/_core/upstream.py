@@ -4,6 +4,7 @@ import ctypes
 import importlib.util
 import mmap
 import struct
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -52,7 +53,31 @@ def use_threads(count: int) -> None:
         runtime()._unsafe_reset_threadpool(count)
 
 
+class _Operators:
+    """A namespace of operators that is loaded when one is first asked for.
+
+    Loading imports the compiler, which takes seconds. A graph that is never traced needs none.
+    """
+
+    def __init__(self, load: Callable[[], Any]) -> None:
+        self._load = load
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._load(), name)
+
+
 def edge_operators() -> Any:
+    """The edge dialect's namespace, for a module to name without importing the compiler."""
+    return _Operators(load_edge_operators)
+
+
+def vulkan_operators() -> Any:
+    """The Vulkan back end's own operators, for a module to name without importing the compiler."""
+    return _Operators(load_vulkan_operators)
+
+
+@cache
+def load_edge_operators() -> Any:
     """The edge dialect's namespace, with the quantized operators registered in it."""
     import executorch.exir.passes._quant_patterns_and_replacements  # noqa: F401
     import torchao.quantization  # noqa: F401
@@ -62,7 +87,7 @@ def edge_operators() -> Any:
 
 
 @cache
-def vulkan_operators() -> Any:
+def load_vulkan_operators() -> Any:
     """The Vulkan back end's own operators, made quick to trace.
 
     To learn a result's shape, each of an export's twenty traces would otherwise run the whole

@@ -112,6 +112,7 @@ def _lower_for_vulkan(
     options = graph.options
     chunk = options.chunk(VULKAN.name)
     partitioner = _vulkan_partitioner(options)
+    upstream.load_vulkan_operators()  # now, and not while the tracer makes every tensor fake
     edge = trace(graph, chunk, metadata)
     edge = _spell_out(edge, EDGE.nbhelpers.input_scales, spell_out_input_scales)
     # Its own partitioner takes the quantized operators only when it has matched them itself.
@@ -182,6 +183,7 @@ LOWERINGS = {VULKAN.name: _lower_for_vulkan, XNNPACK.name: _lower_for_xnnpack}
 
 def trace(model: nn.Module, chunk: int, metadata: Metadata) -> EdgeProgramManager:
     """The model's graph in ExecuTorch's edge dialect, for calls of up to `chunk` tokens."""
+    upstream.load_edge_operators()  # a model may call the quantized ones
     example = (torch.tensor([[2, 3, 4]]), {"input_pos": torch.tensor([0])})
     variable = ({1: torch.export.Dim("token_dim", max=chunk)}, {"input_pos": None})
     program = torch.export.export(model, example, dynamic_shapes=variable)
