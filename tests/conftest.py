@@ -65,6 +65,7 @@ def own_machine_locks():
     ):
         patch.setenv("TMPDIR", folder)
         patch.setattr(tempfile, "tempdir", folder)
+        patch.setenv("NBHELPERS_TEMPLATES", f"{folder}/templates")
         patch.setenv("OMP_NUM_THREADS", "1")
         patch.delenv("NBHELPERS_API_KEY", raising=False)
         yield

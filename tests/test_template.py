@@ -165,7 +165,7 @@ def test_a_users_cache_that_cannot_be_written_does_not_stop_an_export(
     tmp_path, monkeypatch, capsys
 ):
     (tmp_path / "a file").touch()
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "a file"))
+    monkeypatch.setenv("NBHELPERS_TEMPLATES", str(tmp_path / "a file"))
     assert write_lean(tmp_path, templates=None)
     assert "No template was kept" in capsys.readouterr().out
 

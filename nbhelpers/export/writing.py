@@ -46,7 +46,7 @@ def write_program(
 ) -> Contents:
     """Do what `lowering.write_pte` does, but trace only if no earlier export left a template.
 
-    `templates` is their folder. With none, it is the one in the user's cache.
+    `templates` is their folder. With none, it is `$NBHELPERS_TEMPLATES`, or in the user's cache.
     """
     if is_upstreams_llama(options, backend):  # whose weights upstream's passes rearrange
         from nbhelpers.export.lowering import write_pte
@@ -78,6 +78,8 @@ def write_program(
 
 
 def _users_templates() -> Path:
+    if chosen := os.environ.get("NBHELPERS_TEMPLATES"):
+        return Path(chosen)
     cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     return Path(cache, "nbhelpers", "templates")
 
