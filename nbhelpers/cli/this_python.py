@@ -12,8 +12,10 @@ from jupyter_core.utils import run_sync
 
 from nbhelpers._core.console import TERMINAL_VARIABLE
 
-# It leaves no name among a notebook's variables.
+# Neither leaves a name among a notebook's variables.
 FIRST_LINE = "__import__('nbhelpers')._core.collect_garbage_rarely()"
+# What outlives a reset is imported modules, in which the next reset need not look for garbage.
+BETWEEN_NOTEBOOKS = "get_ipython().reset(); __import__('gc').freeze()"
 
 
 class _KeptClient(AsyncKernelClient):
@@ -54,7 +56,7 @@ class ThisPython(AsyncKernelManager):
     def client(self, **options: Any) -> Any:
         """Each notebook asks for one, and finds none of the last notebook's variables."""
         if self._client:
-            self._client.execute("get_ipython().reset()", silent=True)
+            self._client.execute(BETWEEN_NOTEBOOKS, silent=True)
         else:
             self.client_factory = _KeptClient
             self._client = super().client(**options)
