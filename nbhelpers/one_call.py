@@ -1,7 +1,7 @@
 """`export_model`: from a model to a bundle for an app, with no workspace and no notebook.
 
-It calls the functions that notebooks 01, 02 and 09 call, without their cache. Imports wait for
-the call, so that `import nbhelpers` stays quick.
+It calls the functions that notebooks 01, 02 and 09 call, and keeps only the graphs' templates
+between calls. Imports wait for the call, so that `import nbhelpers` stays quick.
 """
 
 import json
@@ -59,6 +59,9 @@ def export_model(
     The CPU file must answer a chat rightly before the folder takes its name. It is asked
     `prompt`, or else the chats' first question, and the bundle's README quotes that. Nothing here
     can run the GPU file, so the bundle calls that one `unchecked`.
+
+    Each traced graph is kept, without its weights, in `~/.cache/nbhelpers/templates`. So the next
+    fine-tune of the same shape and options is not traced again.
     """
     from nbhelpers import export, ship
     from nbhelpers.backends import XNNPACK
@@ -151,23 +154,23 @@ def _write_files(
     tokenizer: "Tokenizer",
     mask: "MaskTable | None",
 ) -> "list[ProgramFile]":
-    """A `.pte` for each back end, beside `weights`. Each is traced in a process of its own."""
+    """A `.pte` for each back end, beside `weights`. Each is made in a process of its own."""
     from nbhelpers._core import worker
     from nbhelpers.export import sizes
     from nbhelpers.export.pte_file import Contents, PteFile
     from nbhelpers.export.side_by_side import ONE_THREAD, for_each_backend
     from nbhelpers.ship import ProgramFile
 
-    token_metadata = tokenizer.metadata
+    metadata = tokenizer.metadata
 
     def write_one(backend: str, stop: threading.Event) -> ProgramFile:
         own_options = options.for_backend(backend)
         path = weights.with_name(f"{backend}.pte")
 
         def job() -> Json:
-            from nbhelpers.export.lowering import write_pte
+            from nbhelpers.export.writing import write_program
 
-            return dict(write_pte(shape, own_options, backend, weights, token_metadata, path, mask))
+            return dict(write_program(shape, own_options, backend, weights, metadata, path, mask))
 
         # Outside the temporary folder, so that it is still there if an error points to it.
         log = Path(tempfile.mkdtemp(prefix="nbhelpers-"), f"{backend}.log")

@@ -86,7 +86,8 @@ class Step:
 
         if hasattr(exhibit, "figure"):
             png = _as_png(exhibit.figure, title)
-            display(Image(png, retina=True, alt=title))
+            # Colab's IPython 7 has no `alt` argument.
+            display(Image(png, retina=True, metadata={"alt": title}))
             source = f"data:image/png;base64,{base64.b64encode(png).decode()}"
             markup = f'<img alt="{html.escape(title)}" src="{source}">'
         else:

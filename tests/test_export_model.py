@@ -16,12 +16,15 @@ from nbhelpers import CookbookError
 
 
 def test_the_readmes_five_lines_ship_a_peft_model_in_memory_and_leave_it_trainable(
-    tiny_adapter, tmp_path, monkeypatch, capsys
+    tiny_adapter, tmp_path, monkeypatch, capsys, tmp_path_factory
 ):
     example = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
     assert len(example.splitlines()) == 5
     tiny.make_tokenizer().save_pretrained(shutil.copytree(tiny_adapter, tmp_path / "lora_model"))
     monkeypatch.chdir(tmp_path)
+    users_cache = tmp_path_factory.mktemp("cache")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(users_cache))
+    monkeypatch.delenv("NBHELPERS_TEMPLATES")
     with torch.enable_grad():
         exec(example, variables := {})
         assert torch.is_grad_enabled()
@@ -32,6 +35,8 @@ def test_the_readmes_five_lines_ship_a_peft_model_in_memory_and_leave_it_trainab
     assert any("lora_A" in name for name in variables["model"].state_dict())
     progress = capsys.readouterr().err
     assert "Quantizing" in progress and "Exporting for vulkan" in progress
+    kept = sorted(path for path in users_cache.glob("nbhelpers/**/*") if path.is_file())
+    assert [path.name.partition("-")[0] for path in kept] == ["vulkan", "xnnpack"]  # templates
 
 
 def test_it_takes_a_folder_options_and_a_list_of_chats(tiny_model, tmp_path):
