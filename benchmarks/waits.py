@@ -10,7 +10,7 @@ of the last release, runs in this environment. The parts are:
     commands      every other command, but for `sweep` and `clean`
     serve         `nbhelpers serve`, until it answers
     second        the export of a second fine-tune of the same shape: see second_fine_tune.py
-    export_model  that call, in a new process, where the checkout has it
+    export_model  that call, first and again, each in a new process, where the checkout has it
 
 Each checkout calibrates at most once, in `first`, whose workspace the later parts use. So
 `export_model` always takes the recipe `lean`. `--model 1B` is Llama 3.2 1B's shape: random floats
@@ -36,9 +36,8 @@ from nbhelpers.serve import launch
 HERE = Path(__file__).parents[1].resolve()
 PYTHON = [sys.executable, "-P"]
 NBHELPERS = [*PYTHON, "-m", "nbhelpers"]
-EXPORT_MODEL = (
-    "import sys, nbhelpers; nbhelpers.export_model(*sys.argv[1:], 'bundle', recipe='lean')"
-)
+ONE_CALL = "import sys, nbhelpers; nbhelpers.export_model(*sys.argv[1:], recipe='lean')"
+EXPORT_MODEL = [*PYTHON, "-c", ONE_CALL]
 
 
 class Checkout:
@@ -48,6 +47,7 @@ class Checkout:
         self.source = source
         self.folder = folder
         self.env = os.environ | {"PYTHONPATH": f"{source}{os.pathsep}{source / 'benchmarks'}"}
+        self.env["NBHELPERS_TEMPLATES"] = str(folder / "templates")  # not the user's own
         self.waits = {}
         folder.mkdir(parents=True)
         compileall.compile_dir(source / "nbhelpers", quiet=1)  # as pip does when it installs
@@ -125,9 +125,11 @@ def second(checkout, options):
 
 def export_model(checkout, options):
     """Time the one call, from a checkpoint to a checked bundle."""
-    if (checkout.source / "nbhelpers/one_call.py").exists():
-        seconds = checkout.run(*PYTHON, "-c", EXPORT_MODEL, options.floats, options.floats)
-        checkout.note("export_model, lean", seconds)
+    if not (checkout.source / "nbhelpers/one_call.py").exists():
+        return
+    for which in ("first", "again"):
+        arguments = options.floats, options.floats, f"bundle-{which}"
+        checkout.note(f"export_model, lean, {which}", checkout.run(*EXPORT_MODEL, *arguments))
 
 
 PARTS = [first, cached, commands, serve, second, export_model]
