@@ -56,37 +56,32 @@ def write_pte(
     `mask` is the table of the options' `json_schema`.
     """
     require_supported(options, backend)
-    weights = load_file(weights_path)
+    assert (mask is not None) == bool(options.json_schema)
+    advance(0.05, "tracing the model")
     metadata = metadata_for(shape, options, backend, token_metadata)
-    if not is_upstreams_llama(options, backend):
-        graph = graph_for(shape, weights, options, backend)
-        return write_graph(graph, backend, metadata, path, mask)
-
-    assert mask is None
-    advance(0.05, "tracing the model")
     with without_repeated_work():
+        edge = _lower(shape, load_file(weights_path), options, backend, metadata, mask)
         # Folding drops the attention masks that upstream's model has and never uses.
-        save(_lower_upstreams_llama(shape, weights, options, metadata), path, folds_constants=True)
-    return _read_back(path, backend)
+        save(edge, path, folds_constants=is_upstreams_llama(options, backend))
+        del edge
 
-
-@torch.no_grad()
-def write_graph(
-    graph: Graph, backend: str, metadata: Metadata, path: Path, mask: MaskTable | None
-) -> Contents:
-    """`write_pte`, for a graph that is already built."""
-    assert (mask is not None) == bool(graph.options.json_schema)
-    advance(0.05, "tracing the model")
-    with without_repeated_work():
-        save(LOWERINGS[backend](graph, metadata, mask), path)
-    return _read_back(path, backend)
-
-
-def _read_back(path: Path, backend: str) -> Contents:
     advance(0.97, "reading the file back")
     contents = read_contents(path)
     _require_delegated_linears(contents, backend)
     return contents
+
+
+def _lower(
+    shape: Shape,
+    weights: Weights,
+    options: Options,
+    backend: str,
+    metadata: Metadata,
+    mask: MaskTable | None,
+) -> EdgeProgramManager:
+    if is_upstreams_llama(options, backend):
+        return _lower_upstreams_llama(shape, weights, options, metadata)
+    return LOWERINGS[backend](graph_for(shape, weights, options, backend), metadata, mask)
 
 
 def _vulkan_partitioner(options: Options) -> Any:

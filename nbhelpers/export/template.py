@@ -98,7 +98,8 @@ def cut_out(path: Path, hashes: Mapping[str, str], contents: Contents) -> Templa
     rest, holes, copied = bytearray(), [], 0
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as pte:
         for start, sizes in sorted(_stored_tensors(SegmentTable(pte)).items()):
-            data = pte[start : start + sizes[-1]]
+            file.seek(start)
+            data = file.read(sizes[-1])  # through the mapping, all of the file would stay in memory
             if is_structural(data):
                 continue
             known = [pair for pair in _hashes(data, sizes) if pair[1] in names_by_hash]

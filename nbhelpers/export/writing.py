@@ -48,10 +48,14 @@ def write_program(
 
     `templates` is their folder. With none, it is `$NBHELPERS_TEMPLATES`, or in the user's cache.
     """
-    if is_upstreams_llama(options, backend):  # whose weights upstream's passes rearrange
+
+    def trace() -> Contents:
         from nbhelpers.export.lowering import write_pte
 
         return write_pte(shape, options, backend, weights_path, token_metadata, path, mask)
+
+    if is_upstreams_llama(options, backend):  # whose weights upstream's passes rearrange
+        return trace()
 
     require_supported(options, backend)
     advance(0.02, "packing the weights")
@@ -68,11 +72,9 @@ def write_program(
         earlier.fill(constants, path)
         return earlier.contents
 
-    from nbhelpers.export.lowering import write_graph
-
     hashes = {name: constant.sha256 for name, constant in constants.items()}
-    del constants  # tracing needs that memory
-    contents = write_graph(graph, backend, metadata, path, mask)
+    del graph, model, constants  # tracing needs that memory
+    contents = trace()
     _keep(template.cut_out(path, hashes, contents), template_path)
     return contents
 
