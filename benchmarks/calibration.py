@@ -15,7 +15,7 @@ from nbhelpers.model import StoredTokenizer
 from nbhelpers.model.shape import KNOWN_SHAPES
 from nbhelpers.model.transformer import fastest_device
 from nbhelpers.quantize.calibration import calibrate
-from nbhelpers.quantize.text import calibration_rows
+from nbhelpers.quantize.text import CPU_ROWS, GPU_ROWS, calibration_rows
 from nbhelpers.workspace import Workspace
 
 shape = replace(KNOWN_SHAPES["meta-llama/Llama-3.2-1B-Instruct"], tied=True)
@@ -26,8 +26,10 @@ with fastest_device(shape.calibration_bytes) as device:
         name: (torch.randn(size) * 0.02 if len(size) == 2 else torch.ones(size)).bfloat16()
         for name, size in shape.tensor_shapes.items()
     }
-    weights["output.weight"], start = weights["tok_embeddings.weight"], time.monotonic()
-    calibrate(shape, weights, calibration_rows(tokenizer), 64, 32)
+    weights["output.weight"] = weights["tok_embeddings.weight"]
+    rows = calibration_rows(tokenizer, count=CPU_ROWS if device.type == "cpu" else GPU_ROWS)
+    start = time.monotonic()
+    calibrate(shape, weights, rows, 64, 32)
 print(f"RESULT {time.monotonic() - start:.0f} s on {device}")
 if device.type == "cuda":
     peak = torch.cuda.max_memory_allocated() / 2**30

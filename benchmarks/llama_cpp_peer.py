@@ -9,8 +9,10 @@ import sys
 from pathlib import Path
 
 import gguf
+import torch
 
 from nbhelpers._core import process
+from nbhelpers.model.transformer import Transformer
 
 RELEASE = "0.3.38"  # of llama-cpp-python, as docs/benchmarks.md has it
 
@@ -21,10 +23,41 @@ def run(*argv):
     return result
 
 
+def architecture(shape):
+    return gguf.MODEL_ARCH.QWEN3 if shape.qk_norm else gguf.MODEL_ARCH.LLAMA
+
+
+def gguf_names(shape):
+    """What llama.cpp calls each of our tensors."""
+    known_names = gguf.get_tensor_name_map(architecture(shape), shape.n_layers)
+    names = {}
+    for name in shape.tensor_shapes:
+        known = re.sub(r"layers(.*)attention\.([qk]_norm)_fn", r"model.layers\1self_attn.\2", name)
+        names[name] = known_names.get_name(known, try_suffixes=[".weight"])
+    return names
+
+
+class GgufModel(Transformer):
+    """A GGUF file's weights in our transformer, so that it is scored on the very same tokens."""
+
+    def __init__(self, shape, path):
+        tensors = {
+            each.name: torch.tensor(gguf.dequantize(each.data, each.tensor_type))
+            for each in gguf.GGUFReader(path).tensors
+        }
+        tensors.setdefault("output.weight", tensors["token_embd.weight"])
+        super().__init__(shape, {ours: tensors[name] for ours, name in gguf_names(shape).items()})
+
+    def linear(self, inputs, name):
+        """llama.cpp's CPU kernels round their inputs to 8 bits, in blocks of 32 or more."""
+        blocks = inputs.unflatten(-1, (-1, 32))
+        steps = blocks.abs().amax(-1, keepdim=True).clamp(min=1e-30) / 127
+        return super().linear((blocks / steps).round_().mul_(steps).flatten(-2), name)
+
+
 def write_gguf(shape, weights, path, add_tokenizer=None):
     """16-bit floats. With no `add_tokenizer`, the vocabulary is made up: send ids, not text."""
-    architecture = gguf.MODEL_ARCH.QWEN3 if shape.qk_norm else gguf.MODEL_ARCH.LLAMA
-    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture], use_temp_file=True)
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture(shape)], use_temp_file=True)
     if add_tokenizer:
         add_tokenizer(writer)
     else:
@@ -43,14 +76,11 @@ def write_gguf(shape, weights, path, add_tokenizer=None):
     writer.add_head_count_kv(shape.n_kv_heads)
     writer.add_layer_norm_rms_eps(shape.norm_eps)
     writer.add_rope_freq_base(shape.rope_theta)
-    names = gguf.get_tensor_name_map(architecture, shape.n_layers)
+    names = gguf_names(shape)
     for name, size in shape.tensor_shapes.items():
         if name != "output.weight" or not shape.tied:
             tensor = weights[name].half() if len(size) == 2 else weights[name].float()
-            known = re.sub(
-                r"layers(.*)attention\.([qk]_norm)_fn", r"model.layers\1self_attn.\2", name
-            )
-            writer.add_tensor(names.get_name(known, try_suffixes=[".weight"]), tensor.numpy())
+            writer.add_tensor(names[name], tensor.numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -85,16 +115,3 @@ class Peer:
     def convert(self, checkpoint, path):
         script = self.source / "convert_hf_to_gguf.py"
         run(sys.executable, script, checkpoint, "--outtype", "f32", "--outfile", path)
-
-    def divergence(self, quantized, float_logits):
-        flags = "--kl-divergence", "--kl-divergence-base", float_logits
-        result = self.run("llama-perplexity", "-m", quantized, *flags)
-        log = result.stdout + result.stderr
-        kl, error = map(float, re.search(r"Mean\s+KLD:\s+([\d.]+) ±\s+([\d.]+)", log).groups())
-        top_token = float(re.search(r"Same top p:\s+([\d.]+)", log)[1]) / 100
-        return {
-            "kl": kl,
-            "kl_low": kl - 2 * error,
-            "kl_high": kl + 2 * error,
-            "top_token": top_token,
-        }

@@ -16,7 +16,8 @@ from safetensors.torch import save_file
 from nbhelpers.export.artifacts import WEIGHTS_FILE
 from nbhelpers.model import Model, Shape, import_tokenizer
 from nbhelpers.model.shape import KNOWN_SHAPES
-from nbhelpers.quantize.weights import FREQUENT, TO_EMBEDDING, Quantized
+from nbhelpers.quantize import precision
+from nbhelpers.quantize.weights import Quantized
 from nbhelpers.workspace import tool_versions
 
 SHAPES = {
@@ -60,6 +61,24 @@ class Floats:
         return matrix(self.shape, name).half().mul_(STEP) if len(size) == 2 else torch.ones(size)
 
 
+def add_8_bit_forms(shape, stored):
+    """Add what else calibration stores, with the embedding in the output layer."""
+    del stored["tok_embeddings.weight"], stored["tok_embeddings.scales"]
+    stored[f"{precision.TO_EMBEDDING}.weight"] = torch.eye(shape.dim)
+    stored[f"{precision.TO_EMBEDDING}.bias"] = torch.zeros(shape.dim)
+    for name in [key.removesuffix(".scales") for key in stored if key.endswith(".scales")]:
+        coarse = Quantized.load(stored, name)
+        fine = Quantized(coarse.integers.flip(1), coarse.scales / 16)
+        if name == "output":
+            stored |= fine.stored(precision.FREQUENT)
+            continue
+        whole = Quantized(coarse.integers * 16 + fine.integers, fine.scales[:, :1], bits=8)
+        stored |= fine.stored(name + precision.FINE) | whole.stored(name + precision.WHOLE)
+        stored[name + precision.ERROR] = torch.tensor(1.0)
+    for name in precision.output_rows(shape):
+        stored[name + precision.ERROR] = torch.tensor(1.0)
+
+
 def quantize(workspace, model, options):
     """What `export.quantize` would give for a `model` of this module."""
     shape = model.shape
@@ -75,10 +94,7 @@ def quantize(workspace, model, options):
             scales[len(stored)] *= 2  # or a file would store equal scales only once
             stored |= Quantized(matrix(shape, name), scales).stored(name.removesuffix(".weight"))
         if options.is_calibrated:
-            first = Quantized.load(stored, "output", slice(shape.frequent_tokens))
-            stored |= Quantized(first.integers.flip(1), first.scales / 16).stored(FREQUENT)
-            stored[f"{TO_EMBEDDING}.weight"] = torch.eye(shape.dim)
-            stored[f"{TO_EMBEDDING}.bias"] = torch.zeros(shape.dim)
+            add_8_bit_forms(shape, stored)
         save_file(stored, folder / WEIGHTS_FILE)
 
     inputs = {"made up": model.name, **options.weight_settings._asdict()}

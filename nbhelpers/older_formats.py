@@ -23,6 +23,8 @@ EXPORT_OPTIONS: Json = {
     "prompt_cache": False,
     "kv_cache": "float32",
     "json_schema": "",
+    "max_megabytes": 0.0,
+    "upgrades": [],
 }
 # The same for a notebook's note, and for its facts.
 NOTE: Json = {"time": "", "parameters": {}, "exhibits": []}

@@ -29,6 +29,7 @@ OPTIONS = (
     "prefill_chunk",
     "prompt_cache",
     "kv_cache",
+    "max_megabytes",
 )
 
 
@@ -53,8 +54,8 @@ def export_model(
     `model` is a `transformers` or `peft` model on any device, which is left as it is, or a Hub id
     or a folder. So is `tokenizer`. `calibration_text` is a file of text or chats, or a list of
     chats. `json_schema` is a file, or the parsed schema. `options` are the rest of notebook 02's:
-    `quantization`, `fp16`, `group_size`, `context_length`, `prefill_chunk`, `prompt_cache` and
-    `kv_cache`.
+    `quantization`, `fp16`, `group_size`, `context_length`, `prefill_chunk`, `prompt_cache`,
+    `kv_cache` and `max_megabytes`.
 
     The CPU file must answer a chat rightly before the folder takes its name. It is asked
     `prompt`, or else the chats' first question, and the bundle's README quotes that. Nothing here
@@ -65,6 +66,7 @@ def export_model(
     """
     from nbhelpers import export, ship
     from nbhelpers.backends import XNNPACK
+    from nbhelpers.export import dial, sizes
     from nbhelpers.export.recipes import require_calibration
     from nbhelpers.model import load_model, load_tokenizer
     from nbhelpers.model.answer_mask import mask_for
@@ -91,7 +93,8 @@ def export_model(
     with tempfile.TemporaryDirectory(prefix="nbhelpers-") as temporary:
         scratch = Path(temporary)
         files_bytes = sum(export.file_bytes(shape, planned, name) for name in backends)
-        require_disk(scratch, 2 * files_bytes, "Exporting, in the folder that TMPDIR names,")
+        needed = sizes.weights_bytes(shape, planned) + files_bytes
+        require_disk(scratch, needed, "Exporting, in the folder that TMPDIR names,")
         tokens = load_tokenizer(
             tokenizer,
             scratch / "tokenizer",
@@ -109,10 +112,11 @@ def export_model(
             write_quantized(shape, floats.weights, tokens, planned.weight_settings, text, weights)
         floats.weights.clear()  # each export needs that memory
 
+        chosen = {name: dial.choose(shape, planned, name, weights, table) for name in backends}
         contents = ship.Contents(
             name=floats.name,
             tokenizer=tokens,
-            programs=_write_files(shape, planned, backends, weights, tokens, table),
+            programs=_write_files(shape, chosen, weights, tokens, table),
             base_model=floats.base_model,
             licence=floats.licence,
             versions=tool_versions(*TOOLS),
@@ -120,7 +124,7 @@ def export_model(
             json_schema=schema,
             chats=feature.chats,
         )
-        on_the_cpu = Computation.of(planned, XNNPACK.name)
+        on_the_cpu = Computation.of(chosen.get(XNNPACK.name, planned), XNNPACK.name)
         judge = partial(judge_answers, shape, weights, tokens, on_the_cpu)
         trial = ship.Trial.of(feature, "export_model", prompt, has_schema=schema is not None)
         with showing_progress("Checking the bundle"):
@@ -148,15 +152,14 @@ def _text_or_chats(given: str | Path | Iterable[Any]) -> "Text | None":
 
 def _write_files(
     shape: "Shape",
-    options: "Options",
-    backends: Sequence[str],
+    options: "dict[str, Options]",
     weights: Path,
     tokenizer: "Tokenizer",
     mask: "MaskTable | None",
 ) -> "list[ProgramFile]":
     """A `.pte` for each back end, beside `weights`. Each is made in a process of its own."""
     from nbhelpers._core import worker
-    from nbhelpers.export import sizes
+    from nbhelpers.export import dial, sizes
     from nbhelpers.export.pte_file import Contents, PteFile
     from nbhelpers.export.side_by_side import ONE_THREAD, for_each_backend
     from nbhelpers.ship import ProgramFile
@@ -164,7 +167,7 @@ def _write_files(
     metadata = tokenizer.metadata
 
     def write_one(backend: str, stop: threading.Event) -> ProgramFile:
-        own_options = options.for_backend(backend)
+        own_options = options[backend]
         path = weights.with_name(f"{backend}.pte")
 
         def job() -> Json:
@@ -177,8 +180,10 @@ def _write_files(
         contents = worker.call(f"Exporting for {backend}", job, log, env=ONE_THREAD, stop=stop)
         log.unlink()
         log.parent.rmdir()
+        dial.require_kept_to(own_options, path)
         memory = sizes.run_bytes(shape, own_options, backend, path.stat().st_size)
         file = PteFile(path, cast(Contents, contents))
         return ProgramFile.of(file, backend, own_options.variant, memory)
 
-    return for_each_backend(write_one, backends, sizes.export_bytes(shape, options))
+    bytes_each = max(sizes.export_bytes(shape, each) for each in options.values())
+    return for_each_backend(write_one, list(options), bytes_each)

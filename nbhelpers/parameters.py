@@ -128,6 +128,7 @@ KINDS: dict[str, Kind] = {
     "backends": several(one_of(*BACKENDS)),
     "quantization": one_of(*QUANTIZATIONS),
     "kv_cache": one_of("float32", "int8"),
+    "max_megabytes": number(float, 0, 10**6),
     "group_size": number(int, 0, 4096),
     "context_length": number(int, 0, MAX_TOKENS),
     "prefill_chunk": number(int, 0, MAX_TOKENS),

@@ -11,12 +11,13 @@ from nbhelpers.model import Shape
 from nbhelpers.model.chats import CALIBRATION_TEXT
 from nbhelpers.model.transformer import Transformer, divergence
 from nbhelpers.notes import Notes
-from nbhelpers.quantize import checkpoint, gptq, rotate
+from nbhelpers.quantize import checkpoint, curvature, gptq, rotate
 from nbhelpers.quantize import text as sample
 from nbhelpers.quantize.calibration import calibrate
-from nbhelpers.quantize.nearest import round_each, round_to_nearest
-from nbhelpers.quantize.sensitivity import sensitivities
-from nbhelpers.quantize.weights import FREQUENT, TO_EMBEDDING, QuantizedTransformer
+from nbhelpers.quantize.file_weights import file_weights
+from nbhelpers.quantize.nearest import round_each, round_to_extremes, round_to_nearest
+from nbhelpers.quantize.precision import FREQUENT, TO_EMBEDDING, Precision
+from nbhelpers.quantize.weights import QuantizedTransformer
 from nbhelpers.workspace import Workspace
 
 
@@ -31,7 +32,7 @@ def weights(model):
 
 
 def logits(shape, weights, tokens):
-    model = QuantizedTransformer(shape, weights)
+    model = QuantizedTransformer(shape, file_weights(shape, weights, Precision()))
     return model.logits(model.hidden(tokens))
 
 
@@ -64,24 +65,63 @@ def test_rounding_in_turns_moves_the_error_to_outputs_that_matter_less():
     assert ours < 0.7 * plain
 
 
-def test_sensitivities_turn_as_those_of_the_rotated_model_do():
+def test_eight_bits_by_gptq_have_one_scale_a_row_and_beat_plain_rounding():
     torch.manual_seed(0)
-    shape, tokens = Shape(64, 1, 4, 2, 16, 128, 32, 1e-5, 1e4), torch.randint(32, (4, 20))
-    sizes, rotation = shape.tensor_shapes.items(), rotate.random_rotation(64, 0)
-    weights = {n: torch.randn(s) / 8 if len(s) == 2 else torch.ones(s) for n, s in sizes}
+    inputs = torch.randn(2000, 128) @ (torch.randn(128, 128) * torch.logspace(0, -2, 128)[:, None])
+    weight, hessian = torch.randn(48, 128), inputs.T @ inputs
+    rounded = gptq.Rounder(hessian + 0.01 * torch.diag(hessian.diag()), 32).quickly(weight, bits=8)
+    ours, plain = (
+        (inputs @ (q.dequantize() - weight).T).square().mean()
+        for q in (rounded, round_to_extremes(weight, 128, bits=8))
+    )
+    assert rounded.scales.shape == (48, 1) and ours < plain / 2
+
+
+def small_model():
+    torch.manual_seed(0)
+    shape = Shape(64, 1, 4, 2, 16, 320, 32, 1e-5, 1e4)  # its widest layer needs two strips
+    sizes = shape.tensor_shapes.items()
+    return shape, {n: torch.randn(s) / 8 if len(s) == 2 else torch.rand(s) + 0.5 for n, s in sizes}
+
+
+BLOCK_LAYERS = [f"layers.0.attention.{name}" for name in ("wqkv", "wo")]
+BLOCK_LAYERS += [f"layers.0.feed_forward.{name}" for name in ("w1", "w3", "w2")]
+
+
+def test_curvatures_turn_as_those_of_the_rotated_model_do(monkeypatch):
+    monkeypatch.setattr(curvature, "INPUT_DAMPING", 0)  # which favours the basis that it is in
+    monkeypatch.setattr(curvature, "OUTPUT_DAMPING", 0)
+    shape, weights = small_model()
+    tokens, rotation = torch.randint(32, (4, 20)), rotate.random_rotation(64, 0)
     turned = weights | rotate.rotate_block(shape, weights, 0, rotation)
-    turned |= {n: weights[n] @ rotation for n in ("tok_embeddings.weight", "output.weight")}
-    found, expected = (sensitivities(shape, each, tokens) for each in (weights, turned))
-    assert len(found) == 4
-    for name, moments in found.items():
-        moments = rotate.rotate_moments(shape, name, moments, rotation)
-        torch.testing.assert_close(moments, expected[name], atol=1e-3, rtol=0)
+    turned["tok_embeddings.weight"] = weights["tok_embeddings.weight"] @ rotation
+    turned["output.weight"] = weights["output.weight"] * weights["norm.weight"] @ rotation
+    turned["norm.weight"] = torch.ones(64)
+    found, expected = (curvature.Curvatures(shape, each, tokens) for each in (weights, turned))
+    for name in ["tok_embeddings", *BLOCK_LAYERS, "output"]:
+        rotated = rotate.rotate_curvature(shape, name, found.take(name), rotation)
+        for ours, wanted in zip(rotated, expected.take(name), strict=True):
+            assert (ours - wanted).norm() < 1e-3 * wanted.norm()
+
+
+def test_a_layers_curvature_predicts_the_divergence_that_its_errors_cause():
+    shape, weights = small_model()
+    weights |= {name: torch.ones(64) for name in weights if "norm" in name}
+    tokens = torch.randint(32, (32, 32))
+    curvatures = curvature.Curvatures(shape, weights, tokens)
+    expected = Transformer(shape, weights).all_logits(tokens)
+    for name in [*BLOCK_LAYERS[1:], "output"]:
+        errors = torch.randn_like(weights[f"{name}.weight"]) / 100
+        changed = weights | {f"{name}.weight": weights[f"{name}.weight"] + errors}
+        real = divergence(expected, Transformer(shape, changed).all_logits(tokens)).mean()
+        assert 0.6 < curvatures.take(name).cost(errors).sum() / real < 1.6, name
 
 
 def test_the_first_tokens_logits_gain_from_their_second_layer(model, weights):
     rows = sample.calibration_rows(model.tokenizer)[:16, :64]
     shape, draws = replace(model.shape, n_layers=0, tied=False), torch.randn(50, tiny.WIDTH)
-    rounded = QuantizedTransformer(shape, stored := calibrate(shape, weights, rows, 32, 32))
+    stored = file_weights(shape, calibrate(shape, weights, rows, 32, 32), Precision())
+    rounded = QuantizedTransformer(shape, stored)
     coarse = QuantizedTransformer(shape, {n: t for n, t in stored.items() if FREQUENT not in n})
     exact = Transformer(shape, weights).logits(draws)
     turned = draws @ rotate.random_rotation(tiny.WIDTH, 0)
@@ -126,32 +166,33 @@ def test_one_table_is_kept_only_where_the_output_layer_holds_the_embedding(model
     shape, rows = replace(model.shape, tied=True), torch.arange(384).view(6, 64)
     rows = torch.cat([sample.calibration_rows(model.tokenizer)[:16, :64], rows])
     stored = calibrate(shape, weights, rows, 32, 32)
-    own, shared = (
-        QuantizedTransformer(shape, stored, one_table=one).embed(rows) for one in (False, True)
-    )
+    assert "tok_embeddings.weight" not in stored
+    shared = QuantizedTransformer(shape, file_weights(shape, stored, Precision())).embed(rows)
+    own = weights["tok_embeddings.weight"][rows].float() @ rotate.random_rotation(tiny.WIDTH, 0)
     assert 0 < (shared - own).norm() < 0.25 * own.norm()
     # A last norm that silences half of the channels leaves nothing to restore them from.
     half = weights | {"norm.weight": weights["norm.weight"] * (torch.arange(tiny.WIDTH) % 2)}
     assert f"{TO_EMBEDDING}.weight" not in calibrate(shape, half, rows, 32, 32)
 
 
-def test_the_shipped_text_fills_its_rows_and_half_are_chats_in_the_models_format(model):
-    rows = sample.calibration_rows(model.tokenizer)
+@pytest.mark.parametrize("count", [sample.CPU_ROWS, sample.GPU_ROWS])
+def test_the_shipped_text_fills_its_rows_and_some_are_chats_in_the_models_format(model, count):
+    rows = sample.calibration_rows(model.tokenizer, count=count)
     texts = {model.tokenizer.decode(row) for row in rows.tolist()}
-    assert rows.shape == (sample.ROWS, sample.ROW_TOKENS) and len(texts) == sample.ROWS
+    assert rows.shape == (count, sample.ROW_TOKENS) and len(texts) == count
     assert all(text.startswith("<|begin|>") for text in texts)
-    assert sum(text.startswith("<|begin|><|user|>\n") for text in texts) == sample.ROWS / 2
+    assert sum(text.startswith("<|begin|><|user|>\n") for text in texts) >= 12
 
 
 def test_calibration_beats_rounding_on_text_that_it_has_not_seen(model, weights):
-    shape, rows = model.shape, sample.calibration_rows(model.tokenizer)[:, :128]
-    calibrated = calibrate(shape, weights, rows[:32], 64, 32)
+    shape, rows = model.shape, sample.calibration_rows(model.tokenizer)
+    calibrated = calibrate(shape, weights, rows[:64], 64, 32)
     nearest = {
         n: round_to_nearest(w, 64).dequantize() if w.dim() == 2 else w for n, w in weights.items()
     }
-    expected = logits(shape, weights, rows[32:])
+    expected = logits(shape, weights, rows[64:])
     ours, plain = (
-        divergence(expected, logits(shape, w, rows[32:])).mean() for w in (calibrated, nearest)
+        divergence(expected, logits(shape, w, rows[64:])).mean() for w in (calibrated, nearest)
     )
     assert ours < 0.7 * plain
 
@@ -178,7 +219,7 @@ def test_the_shipped_calibration_text_is_never_measured_on_either(notes):
 
 
 def test_too_little_text_is_refused(model):
-    with pytest.raises(CookbookError, match="It needs 2,040"):
+    with pytest.raises(CookbookError, match="It needs 2,032"):
         sample.calibration_rows(model.tokenizer, "Too short.")
     with pytest.raises(CookbookError, match="Lower passages"):
         quality.read_passages(model, ROOT / ".gitignore")

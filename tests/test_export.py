@@ -25,11 +25,13 @@ from nbhelpers._core.upstream import use_threads
 from nbhelpers.export import contents, recipes, sizes
 from nbhelpers.export.artifacts import WEIGHTS_FILE
 from nbhelpers.export.foreign import check_foreign
+from nbhelpers.export.graph import BLOCK_LINEARS
 from nbhelpers.export.pte_file import PteFile
 from nbhelpers.model.shape import KNOWN_SHAPES
 from nbhelpers.model.transformer import rotary_angles
 from nbhelpers.notes import Notes
-from nbhelpers.quantize.weights import FREQUENT, Quantized
+from nbhelpers.quantize.precision import FREQUENT
+from nbhelpers.quantize.weights import Quantized
 from nbhelpers.run.check import FILLER
 from nbhelpers.run.generate import Deployment
 from nbhelpers.run.logits import Engine
@@ -178,16 +180,22 @@ def test_both_files_hold_the_calibrated_integers_and_scales_unchanged(notes):
     def raw(tensor):
         return tensor.contiguous().view(torch.uint8).numpy().tobytes()
 
-    names = [name.removesuffix(".scales") for name in stored if name.endswith(".scales")]
-    assert len(names) == 3 + 2 * 7
+    assert xnnpack.options.upgrades == ["layers.1.attention.wv"] and not vulkan.options.upgrades
+    in_8_bits = Quantized.load(stored, "layers.1.attention.wv.int8")
+    assert {raw(in_8_bits.integers), raw(in_8_bits.scales)} <= cpu
     for part in ("weight", "scales"):
         assert raw(stored[f"tok_embeddings.{part}"]) in xnnpack.path.read_bytes()
-    # Both files stack a block's query, key and value layers.
-    for name in {re.sub("w[qkv]$", "wqkv", name) for name in names} - {"tok_embeddings"}:
-        layer = Quantized.load(stored, name)
-        tiled = layer.padded(8, at_least=name == FREQUENT)
+
+    # Both files stack a block's query, key and value layers, where those have the same bits.
+    in_blocks = [f"layers.{layer}.{name}" for layer in range(2) for name in BLOCK_LINEARS]
+    frequent = Quantized.load(stored, FREQUENT, slice(notes.model().shape.frequent_tokens))
+    for name in [*in_blocks, "output", FREQUENT]:
+        layer = frequent.padded(1, at_least=1) if name == FREQUENT else Quantized.load(stored, name)
+        tiled = layer.padded(8)
         assert {raw(pack_4bit_weight_tensor(tiled.integers)), raw(tiled.scales.T)} <= gpu
         assert torch.equal(layer.scales.bfloat16().float(), layer.scales)
+        if name == "layers.1.attention.wqkv":
+            layer = Quantized.load(stored, "layers.1.attention.wqk")
         nibbles = (layer.integers + 8).to(torch.uint8)
         for part in (nibbles[:, 0::2] | nibbles[:, 1::2] << 4, layer.scales.bfloat16()):
             assert any(raw(part) in data for data in cpu)

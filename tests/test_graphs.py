@@ -6,6 +6,7 @@ Vulkan files run in PyTorch through upstream's reference operators; XNNPACK file
 import random
 from collections import Counter
 from dataclasses import replace
+from functools import cache
 
 import pytest
 import tiny
@@ -17,11 +18,14 @@ from vulkan_reference import VulkanProgram
 from nbhelpers import export
 from nbhelpers._core.upstream import use_threads
 from nbhelpers.backends import BACKENDS
+from nbhelpers.export.contents import read_contents
 from nbhelpers.export.lowering import write_pte
 from nbhelpers.model import Shape, prepare
 from nbhelpers.quantize import calibration
-from nbhelpers.quantize.nearest import coarse_and_fine, round_each
-from nbhelpers.quantize.weights import TO_EMBEDDING, Quantized, QuantizedTransformer
+from nbhelpers.quantize.file_weights import file_weights
+from nbhelpers.quantize.nearest import round_each
+from nbhelpers.quantize.precision import TABLE, TO_EMBEDDING, Precision, upgrade_sizes
+from nbhelpers.quantize.weights import Quantized, QuantizedTransformer, packed
 from nbhelpers.run.logits import Engine
 from nbhelpers.workspace import Workspace
 
@@ -30,6 +34,7 @@ SIZES = {"context_length": 128, "prefill_chunk": 40, "group_size": 32}
 PLAIN = Shape(64, 2, 4, 2, 16, 128, 384, 1e-5, 1e4, tied=True)
 EVERY_SWITCH = replace(PLAIN, vocab_size=387, qkv_bias=True, qk_norm=True, no_rope_interval=2)
 NARROW_KEYS = replace(EVERY_SWITCH, n_kv_heads=1)  # unlike those, it does not decode in place
+UNTIED = replace(EVERY_SWITCH, tied=False)
 STEP = 2**-5
 
 
@@ -79,59 +84,96 @@ def test_both_files_of_each_architecture_give_transformers_logits(tmp_path, arch
         assert error(exported(model.shape, stored, options, backend, tmp_path), expected) < 0.04
 
 
-@pytest.fixture(scope="module")
-def calibrated():
+@cache
+def calibrated(shape=EVERY_SWITCH):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(calibration, "ONE_TABLE_NATS", 100)  # random weights tell nothing of that
         rows = torch.randint(384, (16, 64), generator=torch.Generator().manual_seed(0))
-        return calibration.calibrate(EVERY_SWITCH, random_weights(EVERY_SWITCH), rows, 32, 32)
+        return calibration.calibrate(shape, random_weights(shape), rows, 32, 32)
 
 
-def test_calibration_keeps_the_predictions_with_every_switch_on(calibrated):
-    floats = reference_logits(EVERY_SWITCH, random_weights(EVERY_SWITCH), TOKENS).log_softmax(-1)
-    found = reference_logits(EVERY_SWITCH, calibrated, TOKENS).log_softmax(-1)
-    assert (found - floats).norm() < 0.2 * (floats - floats.mean(-1, True)).norm()
+# The values alone, all of a stacked layer, two in the feed-forward half, and more of the output.
+SOME = ("layers.0.attention.wv", "layers.1.attention.wv", "layers.1.attention.wqk")
+SOME += ("layers.0.feed_forward.w3", "layers.1.feed_forward.w2", "output.2")
+ALL = tuple(name for name in upgrade_sizes(EVERY_SWITCH) if name != TABLE)
 
 
-@pytest.mark.parametrize("one_table", [False, True])
-def test_the_reference_model_of_the_answer_check_gives_transformers_logits(calibrated, one_table):
-    found = QuantizedTransformer(EVERY_SWITCH, calibrated, one_table=one_table).all_logits(
-        TOKENS[None]
-    )[0]
-    expected = reference_logits(EVERY_SWITCH, calibrated, TOKENS, one_table)
+def calibration_error(shape, precision):
+    floats = reference_logits(shape, random_weights(shape), TOKENS).log_softmax(-1)
+    weights = file_weights(shape, calibrated(shape), precision)
+    found = reference_logits(shape, weights, TOKENS).log_softmax(-1)
+    return (found - floats).norm() / (floats - floats.mean(-1, True)).norm()
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize(("shape", "everything"), [(EVERY_SWITCH, ALL), (UNTIED, (*ALL, TABLE))])
+def test_calibration_keeps_the_predictions_and_each_upgrade_more(shape, everything, on_gpu):
+    in_4_bits, mixed, in_8_bits = (
+        calibration_error(shape, Precision(on_gpu, upgrades)) for upgrades in ((), SOME, everything)
+    )
+    assert in_4_bits < 0.2
+    assert 3 * in_8_bits < mixed < in_4_bits
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+@pytest.mark.parametrize(("shape", "upgrades"), [(EVERY_SWITCH, SOME), (UNTIED, (*SOME, TABLE))])
+def test_the_reference_model_of_the_answer_check_gives_transformers_logits(shape, upgrades, on_gpu):
+    weights = file_weights(shape, calibrated(shape), Precision(on_gpu, upgrades))
+    found = QuantizedTransformer(shape, weights).all_logits(TOKENS[None])[0]
+    expected = reference_logits(shape, weights, TOKENS)
     assert (found - expected).norm() < 1e-4 * expected.norm()
 
 
-def as_two_4_bit_layers(matrix):
-    coarse, fine = coarse_and_fine(matrix, 32)
-    return coarse.dequantize() + fine.dequantize()
-
-
-def test_two_4_bit_layers_are_within_a_fiftieth_of_the_embeddings_float_one(calibrated):
-    matrix = calibrated[f"{TO_EMBEDDING}.weight"]
-    assert (as_two_4_bit_layers(matrix) - matrix).norm() < 0.02 * matrix.norm()
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_the_embeddings_8_bit_layer_is_within_a_fiftieth_of_the_float_one(on_gpu):
+    matrix = calibrated()[f"{TO_EMBEDDING}.weight"]
+    weights = file_weights(EVERY_SWITCH, calibrated(), Precision(on_gpu))
+    found = QuantizedTransformer(EVERY_SWITCH, weights).matrix(TO_EMBEDDING)
+    assert 0 < (found - matrix).norm() < 0.02 * matrix.norm()
 
 
 @pytest.mark.parametrize(
-    ("backend", "variant"),
+    ("backend", "shape", "upgrades", "variant"),
     [
-        ("vulkan", {}),
-        ("vulkan", {"fp16": True}),
-        ("vulkan", {"quantization": "4w"}),
-        ("xnnpack", {}),
-        ("xnnpack", {"kv_cache": "int8"}),
+        ("vulkan", EVERY_SWITCH, (), {}),
+        ("vulkan", EVERY_SWITCH, SOME, {"fp16": True}),
+        ("vulkan", EVERY_SWITCH, SOME, {"quantization": "4w"}),
+        ("vulkan", EVERY_SWITCH, ALL, {}),
+        ("vulkan", UNTIED, (*SOME, TABLE), {}),
+        ("xnnpack", EVERY_SWITCH, SOME, {}),
+        ("xnnpack", EVERY_SWITCH, ALL, {"kv_cache": "int8"}),
+        ("xnnpack", UNTIED, (TABLE,), {}),
     ],
-    ids=str,
 )
-def test_calibrated_files_give_transformers_logits(calibrated, tmp_path, backend, variant):
-    options = export.plan(EVERY_SWITCH, "calibrated", **SIZES, **variant)
-    program = exported(EVERY_SWITCH, calibrated, options, backend, tmp_path)
-    name = f"{TO_EMBEDDING}.weight"
-    weights = calibrated | {name: as_two_4_bit_layers(calibrated[name])}
-    expected = reference_logits(EVERY_SWITCH, weights, TOKENS, one_table=backend == "vulkan")
+def test_calibrated_files_give_transformers_logits_within_their_estimated_size(
+    tmp_path, backend, shape, upgrades, variant
+):
+    options = replace(export.plan(shape, "calibrated", **SIZES, **variant), upgrades=list(upgrades))
+    program = exported(shape, calibrated(shape), options, backend, tmp_path)
+    weights = file_weights(shape, calibrated(shape), options.precision(backend))
+    expected = reference_logits(shape, weights, TOKENS)
     assert error(program, expected) < (0.02 if options.rounds_inputs else 1e-4)
+    assert (tmp_path / "pte").stat().st_size <= export.file_bytes(shape, options, backend)
     if backend == "vulkan":  # some Adreno drivers get a float layer wrong
         assert not [call for call in program.graph.chain if call.name.startswith("aten.linear")]
+
+
+def test_a_tied_models_cpu_file_holds_its_table_once(tmp_path):
+    options = export.plan(EVERY_SWITCH, "calibrated", **SIZES)
+    exported(EVERY_SWITCH, calibrated(), options, "xnnpack", tmp_path)
+    table = packed(Quantized.load(calibrated(), "output").integers).numpy().tobytes()
+    assert (tmp_path / "pte").read_bytes().count(table) == 1
+    assert read_contents(tmp_path / "pte")["bytes"]["embedding table"] < len(table) / 4
+
+
+def test_a_calibrated_decode_step_on_the_gpu_measures_nothing(tmp_path):
+    options = export.plan(PLAIN, "calibrated", **SIZES)
+    program = exported(PLAIN, calibrated(PLAIN), options, "vulkan", tmp_path)
+    measuring = {"aten.abs.default", "torchao.choose_qparams_affine.default"}
+    program.feed([1, 2], 0)
+    assert measuring <= set(program.busy)
+    program.feed([3], 2)
+    assert not measuring & set(program.busy)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -75,6 +75,8 @@ CASES = [
 )
 def test_a_filled_template_is_the_traced_file(tmp_path, backend, shape, recipe, chosen):
     options = export.plan(shape, recipe, [backend], **SIZES | chosen)
+    if options.is_calibrated:
+        options = replace(options, upgrades=["layers.0.attention.wv", "layers.0.feed_forward.w2"])
 
     def write(writer, seed, name, *templates):
         weights = saved(fine_tune(shape, options.weight_settings, seed), tmp_path)
@@ -170,7 +172,7 @@ def test_a_users_cache_that_cannot_be_written_does_not_stop_an_export(
     assert "No template was kept" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("backend", ["xnnpack"])
+@pytest.mark.parametrize("backend", ["vulkan", "xnnpack"])
 def test_a_new_process_fills_a_template_without_importing_the_compiler(tmp_path, backend):
     traced = write_lean(tmp_path, tmp_path, backend=backend)
     given = (PLAIN, LEAN, backend, tmp_path / "weights", METADATA, tmp_path / "filled", None)
@@ -200,3 +202,17 @@ def test_a_workspace_traces_only_the_first_of_two_fine_tunes(tmp_path):
     assert len(stamps[0]) == 1
     assert stamps[0] == stamps[1]  # tracing would have written one
     assert programs[0].path.read_bytes() != programs[1].path.read_bytes()
+
+
+def test_with_fp16_a_chance_tie_between_two_norms_still_fills_the_template(tmp_path):
+    options = export.plan(PLAIN, "calibrated", **SIZES, fp16=True, prompt_cache=False)
+    weights = fine_tune(PLAIN, options.weight_settings, 1)
+    tied = weights | {SECOND_GAIN: weights[FIRST_GAIN].flip(0)}  # with the same largest gain
+
+    def write(stored):
+        path = saved(stored, tmp_path)
+        write_program(PLAIN, options, "vulkan", path, METADATA, tmp_path / "pte", None, tmp_path)
+
+    write(weights)
+    with no_tracing():
+        write(tied)

@@ -20,8 +20,8 @@ INTERLEAVED = ("attention.wq", "attention.wk", "attention.q_norm_fn", "attention
 
 
 @torch.no_grad()
-def reference_logits(shape, stored, tokens, one_table=False):
-    """The logits after each token. With `one_table`, the embedding comes from the output layer."""
+def reference_logits(shape, stored, tokens):
+    """The logits after each token. With no table, the embedding comes from the output layer."""
     config = AutoConfig.for_model(
         "qwen3" if shape.qk_norm else "llama",
         hidden_size=shape.dim,
@@ -41,9 +41,11 @@ def reference_logits(shape, stored, tokens, one_table=False):
     if "frequent_output.weight" in stored:
         finer = floats(stored, "frequent_output")
         output[: len(finer)] += finer
-    table = floats(stored, "tok_embeddings")
-    if one_table:
-        table = output @ stored["output_to_embedding.weight"].T + stored["output_to_embedding.bias"]
+    if "tok_embeddings.weight" in stored:
+        table = floats(stored, "tok_embeddings")
+    else:
+        table = output @ floats(stored, "output_to_embedding").T
+        table += stored["output_to_embedding.bias"]
     model.model.embed_tokens.weight.copy_(table)
     model.lm_head.weight.copy_(output)
     model.model.norm.weight.copy_(stored["norm.weight"])
@@ -58,9 +60,12 @@ def floats(stored, name):
     weight = stored[f"{name}.weight"]
     if f"{name}.scales" not in stored:
         return weight
-    integers = torch.stack([weight // 16, weight % 16], -1).flatten(1).float() - 8
     scales = stored[f"{name}.scales"]
-    return integers * scales.repeat_interleave(integers.shape[1] // scales.shape[1], 1)
+    if weight.dtype == torch.int8:
+        return weight * scales
+    integers = torch.stack([weight // 16, weight % 16], -1).flatten(1).float() - 8
+    matrix = integers * scales.repeat_interleave(integers.shape[1] // scales.shape[1], 1)
+    return matrix + floats(stored, f"{name}.fine") if f"{name}.fine.weight" in stored else matrix
 
 
 def fill_block(block, stored, prefix, head_dim):

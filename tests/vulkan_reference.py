@@ -28,10 +28,10 @@ def integer_linear(inputs, input_scales, zero_points, weights, sums, scales, gro
     return outputs if bias is None else outputs + bias
 
 
-def choose_qparams(inputs, mapping, block, *_):
+def choose_qparams(inputs, mapping, block, _dtype, lowest, highest, *_):
     if not inputs.numel():
         return None, None
-    arguments = (torch.int8, -128, 127, None, None, torch.int8)
+    arguments = (torch.int8, lowest, highest, None, None, torch.int8)
     return torch.ops.torchao.choose_qparams_affine(inputs, mapping, block, *arguments)
 
 

@@ -10,6 +10,7 @@ from nbhelpers.export.artifacts import (
     with_schema,
 )
 from nbhelpers.export.foreign import adopt
+from nbhelpers.export.options import Options
 from nbhelpers.export.program import Program
-from nbhelpers.export.recipes import RECIPES, Options, plan
+from nbhelpers.export.recipes import RECIPES, plan
 from nbhelpers.export.sizes import estimate_parts, estimates, file_bytes

@@ -8,22 +8,21 @@ from pathlib import Path
 from safetensors import safe_open
 
 from nbhelpers._core import CookbookError, Json
-from nbhelpers.backends import VULKAN, XNNPACK
-from nbhelpers.export import sizes
+from nbhelpers.backends import XNNPACK
+from nbhelpers.export import dial, sizes
+from nbhelpers.export.options import USUAL_QUANTIZATION, Options
 from nbhelpers.export.program import FILE_NAME, Program
 from nbhelpers.export.recipes import (
-    USUAL_QUANTIZATION,
-    Options,
     plan_variant,
     require_calibration,
     require_supported,
 )
 from nbhelpers.export.side_by_side import ONE_THREAD, for_each_backend
 from nbhelpers.model import Model
-from nbhelpers.model.answer_mask import answer_opening, mask_for
+from nbhelpers.model.answer_mask import MaskTable, answer_opening, mask_for
 from nbhelpers.model.chats import CALIBRATION_TEXT, read_text_or_chats, text_id
 from nbhelpers.model.json_schema import read_schema
-from nbhelpers.quantize.settings import TO_EMBEDDING
+from nbhelpers.quantize.precision import TO_EMBEDDING
 from nbhelpers.workspace import Artifact, Workspace, digest, require_disk
 
 WEIGHTS_FILE = "quantized.safetensors"
@@ -51,7 +50,7 @@ def quantize(
         from nbhelpers.model.convert import read_weights
         from nbhelpers.quantize.checkpoint import write_quantized
 
-        require_disk(folder, sizes.file_bytes(model.shape, options, VULKAN.name), "Quantizing")
+        require_disk(folder, sizes.weights_bytes(model.shape, options), "Quantizing")
         outcome = write_quantized(
             model.shape,
             read_weights(model.weights_path),
@@ -73,10 +72,19 @@ def lower(
     for backend in backends:
         require_supported(options, backend)
 
+    path = weights.folder / WEIGHTS_FILE
+    mask = _mask_table(model, options) if options.max_megabytes else None  # for its size
+    chosen = {name: dial.choose(model.shape, options, name, path, mask) for name in backends}
+
     def lower_one(backend: str, stop: threading.Event) -> Program:
-        return _lower(workspace, model, weights, options.for_backend(backend), backend, stop)
+        return _lower(workspace, model, weights, chosen[backend], backend, stop)
 
     return for_each_backend(lower_one, backends, sizes.export_bytes(model.shape, options))
+
+
+def _mask_table(model: Model, options: Options) -> MaskTable | None:
+    mask = mask_for(options.json_schema, model.tokenizer, model.shape.vocab_size)
+    return mask.table() if mask else None
 
 
 def _lower(
@@ -105,12 +113,12 @@ def _lower(
 
         require_disk(folder, sizes.file_bytes(shape, options, backend), "The file")
         path = folder / FILE_NAME
-        mask = mask_for(options.json_schema, model.tokenizer, shape.vocab_size)
-        table = mask.table() if mask else None
+        table = _mask_table(model, options)
         metadata = model.tokenizer.metadata
         contents = write_program(
             shape, options, backend, weights_path, metadata, path, table, templates
         )
+        dial.require_kept_to(options, path)
         run_bytes = sizes.run_bytes(shape, options, backend, path.stat().st_size)
         return {**facts, "contents": contents, "run_bytes": run_bytes}
 
@@ -133,7 +141,11 @@ def control_for(workspace: Workspace, program: Program) -> Program | None:
     if not program.weights:
         return None
     model = source_model(workspace, program)
-    options = replace(program.options, quantization=USUAL_QUANTIZATION)
+    # With a size of the user's choice it has the same 8-bit layers, and else the CPU's usual ones.
+    upgrades = program.options.upgrades if program.options.max_megabytes else None
+    options = replace(
+        program.options, quantization=USUAL_QUANTIZATION, max_megabytes=0.0, upgrades=upgrades
+    )
     (twin,) = lower(workspace, model, workspace.open(program.weights), options, [XNNPACK.name])
     return twin
 
@@ -172,6 +184,7 @@ def with_schema(workspace: Workspace, program: Program, json_schema: str | Path)
     options = replace(program.options, json_schema=read_schema(json_schema) if json_schema else "")
     if options == program.options:
         return program
+    options = replace(options, max_megabytes=0.0)  # it keeps its 8-bit layers, whatever a mask adds
     model, weights = source_model(workspace, program), workspace.open(program.weights)
     (other,) = lower(workspace, model, weights, options, [program.backend])
     return other
@@ -181,11 +194,13 @@ def why_larger(workspace: Workspace, program: Program) -> str:
     """What calibration added to a file, beyond `lean`'s, as a sentence. Empty if nothing."""
     if not program.weights or not program.options.is_calibrated:
         return ""
-    reason = "Calibration gives the commonest tokens more bits"
+    reason = "Calibration gives 8 bits to the commonest tokens"
+    if program.options.upgrades:
+        reason += f" and to {len(program.options.upgrades)} layers"
     shape = source_model(workspace, program).shape
     with safe_open(workspace.open(program.weights).folder / WEIGHTS_FILE, "numpy") as weights:
         has_one_table = f"{TO_EMBEDDING}.weight" in set(weights.keys())
-    if program.backend == VULKAN.name and shape.tied and not has_one_table:
+    if shape.tied and not has_one_table:
         megabytes = program.contents["bytes"][sizes.TABLE] / 1e6
         reason += (
             f", and kept an embedding table of {megabytes:.0f} MB, because sharing the output "

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from nbhelpers.backends import VULKAN
 from nbhelpers.export.graph import Graph
 from nbhelpers.export.layers import QuantizedLinear
+from nbhelpers.quantize.weights import packed
 
 LARGEST_SCALAR = 16  # in bytes
 
@@ -77,7 +78,5 @@ def _as_xnnpack_stores(tensor: Tensor, name: str, bits: int) -> Tensor:
     if bits == 4 and is_scales:
         return tensor.bfloat16()
     if bits == 4 and is_integers:
-        # Each pair of columns becomes a byte, with the even one in its low half.
-        nibbles = (tensor + 8).view(torch.uint8)
-        return torch.add(nibbles[:, 0::2], nibbles[:, 1::2], alpha=16)
+        return packed(tensor)
     return tensor

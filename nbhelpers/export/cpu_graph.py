@@ -5,6 +5,8 @@ eleven partitions. The `exact` graph has three, and upstream's logits bit for bi
 also delegates attention and the norms' means, so its sums are in another order.
 """
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -12,10 +14,11 @@ from torch.nn import functional
 from nbhelpers.export.attention import Int8Attention, KernelAttention, MatmulAttention, Spans
 from nbhelpers.export.graph import Graph
 from nbhelpers.export.layers import QuantizedLinear
-from nbhelpers.export.recipes import Options
-from nbhelpers.model.shape import Shape
+from nbhelpers.export.options import Options
+from nbhelpers.model.shape import Shape, parts_of
 from nbhelpers.model.transformer import Position, Weights, rotary_angles
-from nbhelpers.quantize.weights import Quantized
+from nbhelpers.quantize.precision import TO_EMBEDDING
+from nbhelpers.quantize.weights import Quantized, packed
 
 
 class CpuGraph(Graph):
@@ -30,22 +33,46 @@ class CpuGraph(Graph):
         super().__init__(shape, weights, options, attentions)
         self.is_tuned = options.cpu_graph == "tuned"
         self.multiplies = isinstance(attentions[0], MatmulAttention)
+        self.linear_names = [each for name in self.linear_names for each in self._pieces(name)]
         self.linears = nn.ModuleList(
-            QuantizedLinear(Quantized.load(weights, name), self.bias(name), rounds_inputs=True)
+            QuantizedLinear(self.quantized(name), self.bias(name), rounds_inputs=True)
             for name in self.linear_names
         )
-        self._keep_embedding()
+        for name in self.table_names:
+            self._keep_table(name)
         self._keep_rope()
         if self.is_tuned:
             self._keep_norms()
         if self.multiplies:
             self.spans = Spans(shape, options.context_length)
 
-    def _keep_embedding(self) -> None:
-        table = self.weights["tok_embeddings.weight"]
-        scales = self.weights.get("tok_embeddings.scales")
-        self.table = nn.Buffer(table.float() if scales is None else table)
-        self.table_scales = None if scales is None else nn.Buffer(scales.float().squeeze(-1))
+    def _pieces(self, name: str) -> list[str]:
+        """The layers that one of ours runs as: two, if only its values have 8 bits."""
+        types = {self.weights[f"{part}.weight"].dtype for part in parts_of(name)}
+        if len(types) == 1:
+            return [name]
+        return [name.removesuffix("v"), name.removesuffix("qkv") + "v"]
+
+    def quantized(self, name: str) -> Quantized:
+        """A layer's weights, to be kept."""
+        weight = super().quantized(name)
+        if name != TO_EMBEDDING:
+            return weight
+        # The embedding's kernel reads the halves of XNNPACK's bytes in the other order.
+        swapped = weight.integers.unflatten(1, (-1, 2)).flip(2).flatten(1)
+        return replace(weight, integers=swapped)
+
+    def _keep_table(self, name: str) -> None:
+        if self.shares_table:
+            # These are the linear layer's own bytes, so the file stores them once.
+            weight = self.quantized(name)
+            self.keep(f"{name}.rows", packed(weight.integers))
+            self.keep(f"{name}.row_scales", weight.scales.half().squeeze(-1))
+        elif f"{name}.scales" in self.weights:
+            self.keep(f"{name}.rows", self.weights[f"{name}.weight"])
+            self.keep(f"{name}.row_scales", self.weights[f"{name}.scales"].float().squeeze(-1))
+        else:
+            self.keep(f"{name}.rows", self.weights[f"{name}.weight"].float())
 
     def _keep_rope(self) -> None:
         angles = rotary_angles(self.shape, self.options.context_length)
@@ -79,16 +106,20 @@ class CpuGraph(Graph):
         counts = torch.tensor(self.head_counts)
         return torch.tensor([query, key, value]).repeat_interleave(counts)[:, None].clone()
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        """Each token's row of the table, which is in floats or in 4 bits."""
-        if self.table_scales is None:
-            return functional.embedding(tokens, self.table)
-        look_up = torch.ops.quantized_decomposed.embedding_4bit.dtype
-        return look_up(self.table, self.table_scales, None, -8, 7, tokens, dtype=torch.float32)
+    def look_up(self, name: str, indices: Tensor) -> Tensor:
+        """Rows of a table, which is in floats or in 4 bits."""
+        rows = self.kept(f"{name}.rows")
+        if rows.is_floating_point():
+            return functional.embedding(indices, rows)
+        scales = self.kept(f"{name}.row_scales")
+        kernel = torch.ops.quantized_decomposed.embedding_4bit.dtype
+        return kernel(rows, scales, None, -8, 7, indices, dtype=torch.float32)
 
     def linear(self, inputs: Tensor, name: str) -> Tensor:
         """A quantized layer's outputs."""
-        return self.linears[self.linear_names.index(name)](inputs)
+        layers = [self.linears[self.linear_names.index(piece)] for piece in self._pieces(name)]
+        outputs = [layer(inputs) for layer in layers]
+        return torch.cat(outputs, -1) if len(outputs) > 1 else outputs[0]
 
     def norm(self, inputs: Tensor, name: str) -> Tensor:
         """RMSNorm."""

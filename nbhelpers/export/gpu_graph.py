@@ -11,35 +11,34 @@ A GPU pays for each dispatch, and upstream's graph has 31 in each block's decode
 from typing import Any, NamedTuple
 
 import torch
-from executorch.backends.vulkan.patterns.quantized_linear import compute_per_group_sums
-from executorch.backends.vulkan.patterns.weight_packing_utils import pack_4bit_weight_tensor
 from torch import Tensor
 from torch.fx import Node
+from torch.nn import functional
 
 from nbhelpers._core import upstream
 from nbhelpers.export.attention import KernelAttention
 from nbhelpers.export.graph import Graph
 from nbhelpers.export.layers import EDGE, add_input_scales, add_node
-from nbhelpers.export.recipes import Options
-from nbhelpers.model.shape import Shape
+from nbhelpers.export.options import Options
+from nbhelpers.model.shape import Shape, parts_of
 from nbhelpers.model.transformer import Position, Weights, rotary_angles
-from nbhelpers.quantize.nearest import coarse_and_fine
-from nbhelpers.quantize.weights import FREQUENT, TO_EMBEDDING, Quantized
+from nbhelpers.quantize.precision import FINE, FREQUENT
+from nbhelpers.quantize.weights import Quantized, packed
 
 VULKAN = upstream.vulkan_operators()
 ROWS_PER_TILE = 8
 # A rotated, normed channel is as good as a standard normal draw: 1 in 150,000 lies beyond this.
 NORMED_LIMIT = 4.5
-# Some Adreno drivers get a float linear layer wrong, so this one runs as two 4-bit layers.
-COARSE_EMBEDDING, FINE_EMBEDDING = f"{TO_EMBEDDING}.coarse", f"{TO_EMBEDDING}.fine"
 
 # Each of the first `tokens` tokens' scale and zero point. It is opaque at first, because the
 # exporter assumes two tokens or more, and would drop the slice as one that does nothing.
-torch.library.define("nbhelpers::input_scales", "(Tensor x, SymInt tokens) -> (Tensor, Tensor)")
+torch.library.define(
+    "nbhelpers::input_scales", "(Tensor x, SymInt tokens, bool symmetric) -> (Tensor, Tensor)"
+)
 
 
 @torch.library.register_fake("nbhelpers::input_scales")
-def _input_scales_outputs(inputs: Tensor, _tokens: int) -> tuple[Tensor, Tensor]:
+def _input_scales_outputs(inputs: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     size = inputs.shape[:2]
     return inputs.new_empty(size), inputs.new_empty(size, dtype=torch.int8)
 
@@ -47,9 +46,23 @@ def _input_scales_outputs(inputs: Tensor, _tokens: int) -> tuple[Tensor, Tensor]
 def spell_out_input_scales(node: Node) -> Node:
     """Add the slice and the measuring that our opaque `input_scales` stands for."""
     arguments: Any = node.args
-    inputs, tokens = arguments
+    inputs, tokens, is_symmetric = arguments
     first = add_node(node, EDGE.aten.slice_copy.Tensor, (inputs, 1, 0, tokens), inputs.meta["val"])
-    return add_input_scales(node, first, node.meta["val"])
+    if not is_symmetric:
+        return add_input_scales(node, first, node.meta["val"])
+    # The back end only measures a range. That of the sizes, over 127 steps, suits both signs.
+    sizes = add_node(node, EDGE.aten.abs.default, (first,), inputs.meta["val"])
+    return add_input_scales(node, sizes, node.meta["val"], lowest=0)
+
+
+def _as_fp16(number: float) -> float:
+    return torch.tensor(number).half().item()
+
+
+def _group_sums(weight: Quantized) -> Tensor:
+    """The sum of each group's integers, as [group, output]."""
+    groups = weight.integers.unflatten(1, (-1, weight.group_size))
+    return groups.sum(-1, dtype=torch.int32).T
 
 
 class InputScales(NamedTuple):
@@ -66,71 +79,85 @@ class GpuGraph(Graph):
         attentions = (KernelAttention(shape, options.context_length) for _ in range(shape.n_layers))
         super().__init__(shape, weights, options, attentions)
         self.chunk = options.gpu_prefill_chunk
-        self.shares_table = f"{TO_EMBEDDING}.weight" in weights
+        self.multiplied: set[str] = set()
         self.biased: set[str] = set()
         angles = rotary_angles(shape, options.context_length)
         self.keep("cos", angles.cos())
         self.keep("sin", angles.sin())
         self.keep("zeros", torch.zeros(1, self.chunk))
         for name in self.linear_names:
-            self._keep_linear(name, self._in_tiles(name), self.bias(name))
-        self._keep_embedding()
-        for name, gain in weights.items():
+            self._keep_layer(name)
+        for name in self.table_names:
+            self._keep_table(name)
+        self._keep_normed_scales()
+
+    def _keep_normed_scales(self) -> None:
+        # Equal constants are stored once. In 16 bits some of these would be equal by chance, and
+        # other ones in each fine-tune, which would then fit no earlier template.
+        taken = set()
+        for name, gain in sorted(self.weights.items()):
             if name.endswith("norm.weight"):
                 scale = NORMED_LIMIT * float(gain.max()) / 127
+                while self.options.fp16 and 0 < scale < 1 and _as_fp16(scale) in taken:
+                    scale *= 1.0005
+                taken.add(_as_fp16(scale))
                 self.keep(f"{name}.scales", torch.full((1, self.chunk), scale))
 
-    def _in_tiles(self, name: str) -> Quantized:
-        # Rarer tokens look up a last row of zeros among the frequent ones'.
-        spare_rows = 1 if name == FREQUENT else 0
-        return Quantized.load(self.weights, name).padded(ROWS_PER_TILE, spare_rows)
+    def _keep_layer(self, name: str) -> None:
+        """Keep a layer and its finer half, which is a second layer or, for values, more rows."""
+        weight = self.quantized(name)
+        finer = [
+            Quantized.load(self.weights, part + FINE)
+            for part in parts_of(name)
+            if f"{part}{FINE}.weight" in self.weights
+        ]
+        if len(finer) == len(parts_of(name)):
+            self._keep_linear(name + FINE, Quantized.stacked(finer), bias=None)
+        elif finer:
+            weight = Quantized.stacked([weight, *finer])
+        self._keep_linear(name, weight, self.bias(name))
 
     def _keep_linear(self, name: str, weight: Quantized, bias: Tensor | None) -> None:
-        self.keep(f"{name}.weight", pack_4bit_weight_tensor(weight.integers))
+        weight = weight.padded(ROWS_PER_TILE)
+        self.multiplied.add(name)
+        self.keep(f"{name}.weight", packed(weight.integers))
         self.keep(f"{name}.scales", weight.scales.T)
         if bias is not None:
-            self.keep(f"{name}.bias", bias)
+            self.keep(f"{name}.bias", functional.pad(bias, (0, len(weight.integers) - len(bias))))
             self.biased.add(name)
-        if name in ("output", FREQUENT):
-            self.keep(f"{name}.row_scales", weight.scales)  # for the embedding, if it shares them
 
         # A group's sum corrects for the inputs' zero point. Where that is 0, any sums will do, and
         # equal ones are stored once. The output layer sees one token, so its are never read.
-        follows_a_norm = name.endswith(("wqkv", "w1", "w3"))
         if name in ("output", FREQUENT):
             sums = torch.zeros(1, ROWS_PER_TILE, dtype=torch.int32)
-        elif follows_a_norm and self.options.is_calibrated:
+        elif self.options.is_calibrated:
             sums = torch.zeros(weight.scales.T.shape, dtype=torch.int32)
         else:
-            sums = compute_per_group_sums(weight.integers, weight.group_size)
+            sums = _group_sums(weight)
         self.keep(f"{name}.sums", sums)
 
-    def _keep_embedding(self) -> None:
-        if self.shares_table:
-            matrix = self.weights[f"{TO_EMBEDDING}.weight"]
-            coarse, fine = coarse_and_fine(matrix, self.options.group_size)
-            self._keep_linear(COARSE_EMBEDDING, coarse, self.weights[f"{TO_EMBEDDING}.bias"])
-            self._keep_linear(FINE_EMBEDDING, fine, bias=None)
-        else:
-            table = self._in_tiles("tok_embeddings")
-            self.keep("tok_embeddings.weight", pack_4bit_weight_tensor(table.integers))
-            self.keep("tok_embeddings.row_scales", table.scales)
-
-    def embed(self, tokens: Tensor) -> Tensor:
-        """Each token's row of the table, or its row of the output layer, turned into that."""
+    def _keep_table(self, name: str) -> None:
+        table = self.quantized(name).padded(ROWS_PER_TILE)
         if not self.shares_table:
-            return self._look_up("tok_embeddings", tokens)
-        rows = self._look_up("output", tokens)
-        if FREQUENT in self.linear_names:
-            rows = rows + self._look_up(FREQUENT, tokens.clamp(0, self.shape.frequent_tokens))
-        scales = self._measure(rows)
-        coarse = self._multiply(rows, COARSE_EMBEDDING, scales)
-        return coarse + self._multiply(rows, FINE_EMBEDDING, scales)
+            self.keep(f"{name}.weight", packed(table.integers))
+        # Calibration's scales have only 8 significant bits.
+        scales = table.scales.half() if self.options.is_calibrated else table.scales
+        self.keep(f"{name}.row_scales", scales)
 
-    def _look_up(self, name: str, tokens: Tensor) -> Tensor:
+    def look_up(self, name: str, indices: Tensor) -> Tensor:
+        """Rows of a 4-bit table."""
         scales = self.kept(f"{name}.row_scales")
         group_size = self.shape.dim // scales.shape[1]
-        return VULKAN.embedding_q4gsw(self.kept(f"{name}.weight"), scales, group_size, tokens, True)
+        rows = self.kept(f"{name}.weight")
+        return VULKAN.embedding_q4gsw(rows, scales, group_size, indices, True)
+
+    def cut(self, heads: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values. Any heads after those are the values' finer halves."""
+        query, key, value = super().cut(heads, axis)
+        usual_count = sum(self.head_counts)
+        if heads.shape[axis] > usual_count:
+            value = value + heads.narrow(axis, usual_count, self.shape.n_kv_heads)
+        return query, key, value
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The logits, without those of the rows that fill the last tile."""
@@ -159,9 +186,17 @@ class GpuGraph(Graph):
         # The count of tokens, or 0 if that is 1, in the arithmetic that the back end has.
         count = inputs.shape[1]
         measured = count * ((count + self.chunk - 2) // self.chunk)
-        return InputScales(*torch.ops.nbhelpers.input_scales(inputs, measured))
+        is_symmetric = self.options.is_calibrated  # which spares the file the groups' sums
+        scales, zero_points = torch.ops.nbhelpers.input_scales(inputs, measured, is_symmetric)
+        return InputScales(scales, self.kept("zeros") if is_symmetric else zero_points)
 
     def _multiply(self, inputs: Tensor, name: str, input_scales: InputScales) -> Tensor:
+        outputs = self._in_4_bits(inputs, name, input_scales)
+        if name + FINE in self.multiplied:
+            return outputs + self._in_4_bits(inputs, name + FINE, input_scales)
+        return outputs
+
+    def _in_4_bits(self, inputs: Tensor, name: str, input_scales: InputScales) -> Tensor:
         weight = self.kept(f"{name}.weight")
         scales = self.kept(f"{name}.scales")
         bias = self.kept(f"{name}.bias") if name in self.biased else None

@@ -6,10 +6,11 @@ from typing import TypedDict, cast
 import torch
 from torch import Tensor, nn
 
-from nbhelpers.export.recipes import Options
+from nbhelpers.export.options import Options
 from nbhelpers.model.shape import Shape
 from nbhelpers.model.transformer import Position, Transformer, Weights
-from nbhelpers.quantize.weights import FREQUENT, quantized_logits
+from nbhelpers.quantize.precision import FINE, FREQUENT, TABLE, TO_EMBEDDING
+from nbhelpers.quantize.weights import Quantized, quantized_logits
 
 BLOCK_LINEARS = (
     "attention.wqkv",
@@ -27,7 +28,7 @@ class Call(TypedDict):
 
 
 class Graph(Transformer):
-    """A transformer on quantized weights, in the form that `torch.export` traces.
+    """A transformer on one file's weights, in the form that `torch.export` traces.
 
     `attentions` has a module for each block, which owns that block's KV cache. The tracer stores
     only registered tensors, so each constant is given to `keep` before tracing begins.
@@ -45,6 +46,12 @@ class Graph(Transformer):
         self.linear_names.append("output")
         if f"{FREQUENT}.weight" in weights:
             self.linear_names.append(FREQUENT)
+        # The layers whose rows the embedding adds up.
+        self.shares_table = f"{TABLE}.weight" not in weights
+        tables = ("output", FREQUENT) if self.shares_table else (TABLE, TABLE + FINE)
+        self.table_names = [name for name in tables if f"{name}.weight" in weights]
+        if self.shares_table:
+            self.linear_names.append(TO_EMBEDDING)
         for name, tensor in weights.items():
             if "norm" in name:
                 self.keep(name, tensor.float())
@@ -65,6 +72,29 @@ class Graph(Transformer):
     def kept(self, name: str) -> Tensor:
         """The constant that was given to `keep` under this name."""
         return self.get_parameter(_attribute(name))
+
+    def quantized(self, name: str) -> Quantized:
+        """A layer's weights, to be kept."""
+        weight = Quantized.load(self.weights, name)
+        # Rarer tokens look up a last row of zeros among the frequent ones'.
+        return weight.padded(1, at_least=1) if self._lacks_tokens(name) else weight
+
+    def _lacks_tokens(self, name: str) -> bool:
+        return name == FREQUENT and len(self.weights[f"{name}.weight"]) < self.shape.vocab_size
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        """Each token's row of the table, or its row of the output layer, turned into that."""
+        first, *finer = self.table_names
+        rows = self.look_up(first, tokens)
+        for name in finer:
+            last_row = len(self.weights[f"{name}.weight"])
+            indices = tokens.clamp(0, last_row) if self._lacks_tokens(name) else tokens
+            rows = rows + self.look_up(name, indices)
+        return self.linear(rows, TO_EMBEDDING) if self.shares_table else rows
+
+    def look_up(self, name: str, indices: Tensor) -> Tensor:
+        """Rows of one of the `table_names`, in floats."""
+        raise NotImplementedError
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The output layer's logits, with the commonest tokens' finer ones added."""

@@ -70,9 +70,10 @@ def add_node(beside: Node, target: Any, arguments: tuple[Any, ...], result: Any)
     return added
 
 
-def add_input_scales(beside: Node, inputs: Node, result: Any) -> Node:
+def add_input_scales(beside: Node, inputs: Node, result: Any, lowest: int = -128) -> Node:
     """Add the call that measures an 8-bit scale and a zero point for each token of `inputs`."""
-    arguments = (inputs, "ASYMMETRIC", _one_token(inputs), *INT8_RANGE, None, None, torch.int8)
+    steps = (torch.int8, lowest, 127)
+    arguments = (inputs, "ASYMMETRIC", _one_token(inputs), *steps, None, None, torch.int8)
     return add_node(beside, EDGE.torchao.choose_qparams_affine.default, arguments, result)
 
 

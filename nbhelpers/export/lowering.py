@@ -33,8 +33,9 @@ from nbhelpers.export.contents import read_contents
 from nbhelpers.export.graph import Call, Graph
 from nbhelpers.export.layers import EDGE, spell_out, spell_out_linear
 from nbhelpers.export.modules import Metadata, graph_for, is_upstreams_llama, metadata_for, wrapped
+from nbhelpers.export.options import Options
 from nbhelpers.export.pte_file import Contents
-from nbhelpers.export.recipes import Options, require_supported
+from nbhelpers.export.recipes import require_supported
 from nbhelpers.export.shared_bytes import store_equal_bytes_once
 from nbhelpers.model.answer_mask import MaskTable
 from nbhelpers.model.shape import Shape

@@ -7,11 +7,12 @@ from torch import nn
 from nbhelpers.backends import VULKAN
 from nbhelpers.export.graph import Graph
 from nbhelpers.export.json_mask import JsonMask
+from nbhelpers.export.options import Options
 from nbhelpers.export.prompt_cache import PromptCache
-from nbhelpers.export.recipes import Options
 from nbhelpers.model.answer_mask import MaskTable
 from nbhelpers.model.shape import Shape
 from nbhelpers.model.transformer import Weights
+from nbhelpers.quantize.file_weights import file_weights
 
 # What a file tells its runner, by the name of the method that returns it.
 Metadata = Mapping[str, int | bool | list[int]]
@@ -23,7 +24,8 @@ def is_upstreams_llama(options: Options, backend: str) -> bool:
 
 
 def graph_for(shape: Shape, weights: Weights, options: Options, backend: str) -> Graph:
-    """The transformer, in the form that this back end takes."""
+    """The transformer on a file of quantized weights, in the form that this back end takes."""
+    weights = file_weights(shape, weights, options.precision(backend))
     if backend == VULKAN.name:
         from nbhelpers.export.gpu_graph import GpuGraph
 

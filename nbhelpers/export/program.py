@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass
 
 from nbhelpers._core import CookbookError, Json
+from nbhelpers.export.options import Options
 from nbhelpers.export.pte_file import PteFile
-from nbhelpers.export.recipes import Options
 from nbhelpers.model import Model, StoredTokenizer
 from nbhelpers.workspace import Artifact, Workspace, digest
 

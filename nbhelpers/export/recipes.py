@@ -3,17 +3,17 @@
 import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
 from nbhelpers._core import CookbookError, Json, require_known
 from nbhelpers.backends import BACKENDS, QUANTIZATIONS
+from nbhelpers.export.dial import require_room
+from nbhelpers.export.options import USUAL_QUANTIZATION, Options
+from nbhelpers.export.sizes import score_bytes
 from nbhelpers.model.json_schema import read_schema
 from nbhelpers.model.shape import Shape
-from nbhelpers.quantize.settings import Settings
 
-USUAL_QUANTIZATION = "8da4w"
 USUAL_GROUP_SIZE = 64
 USUAL_CONTEXT_LENGTH = 2048
 MAX_CONTEXT_LENGTH = 16384
@@ -52,68 +52,6 @@ RECIPES = {
 }
 
 
-@dataclass(frozen=True)
-class Options:
-    """Everything that decides an export, as `plan` fits it to one model."""
-
-    recipe: str
-    quantization: str
-    group_size: int  # 0 is one scale for each row
-    context_length: int
-    rounding: str
-    embedding_group_size: int | None
-    cpu_graph: str
-    prefill_chunk: int  # on the CPU
-    gpu_prefill_chunk: int
-    gpu_graph: str
-    fp16: bool
-    prompt_cache: bool
-    kv_cache: str
-    json_schema: str  # as JSON text, or empty
-
-    @property
-    def bits(self) -> int:
-        """The size of a linear layer's weight."""
-        return 8 if self.quantization == "8da8w" else 4
-
-    @property
-    def rounds_inputs(self) -> bool:
-        """Whether a linear layer rounds its inputs to 8 bits at run time."""
-        return self.quantization.startswith("8da")
-
-    @property
-    def is_calibrated(self) -> bool:
-        """Whether the weights are rotated, and fitted to a text."""
-        return self.rounding == "gptq"
-
-    @property
-    def weight_settings(self) -> Settings:
-        """The options that decide the quantized weights."""
-        return Settings(self.bits, self.group_size, self.embedding_group_size, self.rounding)
-
-    @property
-    def variant(self) -> str:
-        """The recipe, followed by whatever is not as usual, as in `calibrated 4w fp16`."""
-        words = [self.recipe]
-        if self.quantization != USUAL_QUANTIZATION:
-            words.append(self.quantization)
-        if self.fp16:
-            words.append("fp16")
-        if self.kv_cache == "int8":
-            words.append("int8")
-        return " ".join(words)
-
-    def chunk(self, backend: str) -> int:
-        """The most tokens that one call of that back end's file takes."""
-        return self.gpu_prefill_chunk if BACKENDS[backend].on_gpu else self.prefill_chunk
-
-    def for_backend(self, backend: str) -> "Options":
-        """These options, without those that change only the other kind of back end's file."""
-        if BACKENDS[backend].on_gpu:
-            return replace(self, kv_cache="float32")
-        return replace(self, fp16=False)
-
-
 def plan(
     shape: Shape,
     recipe: str,
@@ -127,6 +65,7 @@ def plan(
     prompt_cache: bool = True,
     kv_cache: str = "float32",
     json_schema: str | Path | Json = "",
+    max_megabytes: float = 0,
 ) -> Options:
     """The options for one model. A size of 0 takes the recipe's own.
 
@@ -165,9 +104,17 @@ def plan(
         prompt_cache=prompt_cache and chosen.prompt_cache,
         kv_cache=kv_cache,
         json_schema=_json_schema(chosen, json_schema),
+        max_megabytes=float(max_megabytes),
+        upgrades=None,
     )
+    if max_megabytes and not options.is_calibrated:
+        raise CookbookError(
+            "max_megabytes needs calibration, which finds the layers that lose most. "
+            "Use the recipe calibrated, or leave max_megabytes at 0."
+        )
     for backend in backends:
         require_supported(options, backend)
+    require_room(shape, options, backends)
     return options
 
 
@@ -188,11 +135,6 @@ def require_calibration(options: Options) -> None:
     """Refuse a calibration text where nothing would read it."""
     if not options.is_calibrated:
         raise CookbookError("Only the recipe calibrated takes a calibration_text. Leave it empty.")
-
-
-def score_bytes(shape: Shape, chunk: int, context_length: int) -> int:
-    """The 32-bit attention scores of a chunk at the end of the context."""
-    return 4 * shape.n_heads * chunk * context_length
 
 
 def longest_call_before_1_5(narrowest_input: int, widest_output: int, fp16: bool) -> int:
@@ -229,6 +171,7 @@ def plan_variant(shape: Shape, options: Options, backend: str, variant: str) -> 
         prompt_cache=not turned_cache_off,
         kv_cache="int8" if "int8" in words else "float32",
         json_schema=json.loads(options.json_schema) if keeps_schema else "",
+        max_megabytes=options.max_megabytes if recipe == options.recipe else 0,
     )
 
 

@@ -1,91 +1,172 @@
 """Estimates of a file's size and of the memory that it needs, from a model's shape alone."""
 
+import math
+
 from nbhelpers._core import size_text
 from nbhelpers.backends import BACKENDS, VULKAN
-from nbhelpers.export.recipes import Options, score_bytes
+from nbhelpers.export.options import Options
 from nbhelpers.model.shape import Shape
+from nbhelpers.quantize import precision
+from nbhelpers.quantize.precision import output_rows, upgrade_sizes, usual_upgrades
 
 TABLE, LINEARS, REST = "embedding table", "linear layers", "graph and the rest"
-FLOAT_BYTES = 4
+FLOAT_BYTES, HALF_BYTES = 4, 2
+# Bounds, from files of several shapes.
+GRAPH_BYTES, GRAPH_BYTES_PER_BLOCK, GRAPH_BYTES_PER_UPGRADE = 30_000, 16_000, 3_000
+SPARE_ROWS = 8  # that fill a kernel's last tile
 RUNTIME_BYTES = 30_000_000  # the runner's code and stacks
 TOKENIZER_BYTES_PER_TOKEN = 1000
 
 
-def estimate_parts(shape: Shape, options: Options, backend: str) -> dict[str, int]:
-    """The bytes of a file's embedding table, of its linear layers, and of the rest."""
+def estimate_parts(
+    shape: Shape, options: Options, backend: str, shares_table: bool | None = None
+) -> dict[str, int]:
+    """The bytes of a file's embedding table, of its linear layers, and of the rest.
+
+    For `calibrated`, their sum is a little over the real size, and never under it. Unless told,
+    it takes a tied model's embedding to share the output layer's weights.
+    """
+    if shares_table is None:
+        has_own_table = precision.TABLE in (options.upgrades or [])
+        shares_table = options.is_calibrated and shape.tied and not has_own_table
     estimate = _gpu_parts if BACKENDS[backend].on_gpu else _cpu_parts
-    return {name: round(size) for name, size in estimate(shape, options).items()}
+    parts = estimate(shape, options, shares_table)
+    parts[REST] += _graph_bytes(shape, options, backend)
+    if options.is_calibrated:
+        costs = upgrade_bytes(shape, options, backend, shares_table)
+        if options.upgrades is not None:
+            parts[LINEARS] += sum(costs[name] for name in options.upgrades)
+        elif options.max_megabytes:
+            room = options.max_megabytes * 1e6 - sum(parts.values())
+            parts[LINEARS] += max(0, min(room, sum(costs.values())))
+        else:
+            usual = usual_upgrades(shape, BACKENDS[backend].on_gpu)
+            parts[LINEARS] += sum(costs[name] for name in usual)
+    return {name: round(size) for name, size in parts.items()}
 
 
-def _cpu_parts(shape: Shape, options: Options) -> dict[str, float]:
-    weights = shape.linear_weights + _finer_weights(shape, options)
-    groups = weights / (options.group_size or shape.dim)
-    scale_bytes = 2  # XNNPACK keeps a bfloat16 for each group
-    rope_tables = 2 * options.context_length * shape.head_dim * FLOAT_BYTES
-    return {
-        TABLE: _table_bytes(shape, options, FLOAT_BYTES),
-        LINEARS: weights * options.bits / 8 + groups * scale_bytes,
-        REST: rope_tables,
-    }
+def upgrade_bytes(
+    shape: Shape, options: Options, backend: str, shares_table: bool
+) -> dict[str, int]:
+    """What each upgrade from 4 bits to 8 adds to a file."""
+    on_gpu = BACKENDS[backend].on_gpu
+    in_4_bits = _bytes_per_weight(options, on_gpu)
+    costs = {}
+    for name, (rows, inputs) in upgrade_sizes(shape).items():
+        if name == precision.TABLE:
+            size = 0 if shares_table else _table_bytes(shape, options, on_gpu)
+        elif name in output_rows(shape):
+            size = rows * inputs * in_4_bits
+            if shares_table:
+                size += _row_scale_bytes(rows, shape, options)
+        elif on_gpu:
+            size = rows * inputs * in_4_bits
+        else:  # a byte for each weight and a scale for each row, in place of what it had
+            size = rows * inputs * (1 - in_4_bits) + rows * FLOAT_BYTES
+        if size:
+            costs[name] = math.ceil(size) + GRAPH_BYTES_PER_UPGRADE
+    return costs
 
 
-def _gpu_parts(shape: Shape, options: Options) -> dict[str, float]:
-    float_bytes = _gpu_float_bytes(options)
-    group_size = options.group_size or shape.dim
-    finer_weights = _finer_weights(shape, options)
-    weights = shape.linear_weights + finer_weights
-    summed_weights = _summed_weights(shape, options)
-    if options.is_calibrated and shape.tied:
-        # The embedding reads the output layer, with its own copy of the scales, through two layers.
-        table = (shape.embedding_weights + finer_weights) / group_size * float_bytes
-        weights += 2 * shape.dim**2
+def _cpu_parts(shape: Shape, options: Options, shares_table: bool) -> dict[str, float]:
+    finer_rows = _finer_rows(shape, options)
+    weights = shape.linear_weights + finer_rows * shape.dim
+    linears = weights * _bytes_per_weight(options, on_gpu=False)
+    if shares_table:
+        table = _row_scale_bytes(shape.vocab_size + finer_rows, shape, options)
+        linears += shape.dim * (shape.dim + 2 * FLOAT_BYTES)  # the 8-bit layer after it
     else:
-        table = _table_bytes(shape, options, float_bytes)
+        table = _table_bytes(shape, options, on_gpu=False)
+    rope_tables = 2 * options.context_length * shape.head_dim * FLOAT_BYTES
+    return {TABLE: table, LINEARS: linears, REST: rope_tables}
 
-    scales = weights / group_size * float_bytes
-    sums = summed_weights / group_size * 4  # 32-bit integers
-    rope_tables = options.context_length * shape.head_dim * float_bytes
+
+def _gpu_parts(shape: Shape, options: Options, shares_table: bool) -> dict[str, float]:
+    finer_rows = _finer_rows(shape, options)
+    weights = shape.linear_weights + finer_rows * shape.dim
+    if shares_table:
+        table = _row_scale_bytes(shape.vocab_size + finer_rows, shape, options)
+        weights += 2 * shape.dim**2  # the two layers after it
+    else:
+        table = _table_bytes(shape, options, on_gpu=True)
+
+    sums = _summed_weights(shape, options) / (options.group_size or shape.dim) * 4  # int32
+    rope_tables = options.context_length * shape.head_dim * _gpu_float_bytes(options)
     # The file holds one empty cache, which the keys and the values of all blocks start from.
     empty_cache = kv_cache_bytes(shape, options, VULKAN.name) / (2 * shape.n_layers)
     return {
         TABLE: table,
-        LINEARS: weights * options.bits / 8 + scales + sums,
+        LINEARS: weights * _bytes_per_weight(options, on_gpu=True) + sums,
         REST: rope_tables + empty_cache,
     }
 
 
+def _graph_bytes(shape: Shape, options: Options, backend: str) -> int:
+    """The instructions, and the small constants: norms, biases and what counts positions."""
+    floats_in_a_block = 2 * shape.dim + 2 * shape.widest_output * (shape.qkv_bias + shape.qk_norm)
+    if BACKENDS[backend].on_gpu:
+        floats_in_a_block += 2 * options.gpu_prefill_chunk  # the norms' input scales
+    block = GRAPH_BYTES_PER_BLOCK + floats_in_a_block * FLOAT_BYTES
+    positions = 32 * (options.context_length + options.chunk(backend))
+    turn = shape.head_dim**2 * FLOAT_BYTES
+    return GRAPH_BYTES + shape.n_layers * block + positions + turn
+
+
+def _bytes_per_weight(options: Options, on_gpu: bool) -> float:
+    """A linear layer's weight, with its share of a scale. XNNPACK keeps that as a bfloat16."""
+    scale_bytes = _gpu_float_bytes(options) if on_gpu else HALF_BYTES
+    return options.bits / 8 + (scale_bytes / options.group_size if options.group_size else 0)
+
+
 def _gpu_float_bytes(options: Options) -> int:
-    return 2 if options.fp16 else FLOAT_BYTES
+    return HALF_BYTES if options.fp16 else FLOAT_BYTES
 
 
-def _table_bytes(shape: Shape, options: Options, float_bytes: int) -> float:
+def _table_bytes(shape: Shape, options: Options, on_gpu: bool) -> float:
+    float_bytes = _gpu_float_bytes(options) if on_gpu else FLOAT_BYTES
     if options.embedding_group_size is None:
         return shape.embedding_weights * float_bytes
-    groups = shape.embedding_weights / options.embedding_group_size
-    return shape.embedding_weights / 2 + groups * float_bytes
+    scale_bytes = HALF_BYTES if on_gpu and options.is_calibrated else float_bytes
+    weights = (shape.vocab_size + SPARE_ROWS) * shape.dim
+    return weights * (1 / 2 + scale_bytes / options.embedding_group_size)
 
 
-def _finer_weights(shape: Shape, options: Options) -> int:
-    """The weights of the second layer that calibration gives the commonest tokens."""
-    return shape.frequent_tokens * shape.dim if options.is_calibrated else 0
+def _row_scale_bytes(rows: int, shape: Shape, options: Options) -> float:
+    """An embedding that reads the output layer's weights needs its own copy of their scales."""
+    return rows * shape.dim / options.group_size * HALF_BYTES
+
+
+def _finer_rows(shape: Shape, options: Options) -> int:
+    """The rows of the second layer that calibration gives the commonest tokens."""
+    return shape.frequent_tokens + 2 * SPARE_ROWS if options.is_calibrated else 0
 
 
 def _summed_weights(shape: Shape, options: Options) -> int:
-    """The weights whose groups' sums Vulkan stores: those whose inputs' scales are measured."""
+    """The weights whose groups' sums Vulkan stores."""
     if not options.rounds_inputs:
         return 0
     if options.gpu_graph == "upstream":
         return shape.linear_weights
-    if not options.is_calibrated:
-        return shape.linear_weights - shape.embedding_weights
-    attention_output = shape.n_heads * shape.head_dim * shape.dim
-    down_projection = shape.hidden_dim * shape.dim
-    return shape.n_layers * (attention_output + down_projection)
+    in_blocks = shape.linear_weights - shape.embedding_weights
+    # Calibrated files' sums are zeros, which are stored once for each size of layer.
+    return 2 * in_blocks // shape.n_layers if options.is_calibrated else in_blocks
+
+
+def score_bytes(shape: Shape, chunk: int, context_length: int) -> int:
+    """The 32-bit attention scores of a chunk at the end of the context."""
+    return 4 * shape.n_heads * chunk * context_length
 
 
 def file_bytes(shape: Shape, options: Options, backend: str) -> int:
     """The size of the whole file."""
     return sum(estimate_parts(shape, options, backend).values())
+
+
+def weights_bytes(shape: Shape, options: Options) -> int:
+    """The size of the quantized weights. Calibrated ones hold each layer in three forms."""
+    if options.is_calibrated:
+        return round(2.2 * shape.linear_weights) + _graph_bytes(shape, options, VULKAN.name)
+    return file_bytes(shape, options, VULKAN.name)
 
 
 def kv_cache_bytes(shape: Shape, options: Options, backend: str) -> int:

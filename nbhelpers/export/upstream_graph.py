@@ -9,7 +9,7 @@ from executorch.examples.models.llama.source_transformation import custom_kv_cac
 from torch import Tensor, nn
 
 from nbhelpers.export.layers import QuantizedLinear
-from nbhelpers.export.recipes import Options
+from nbhelpers.export.options import Options
 from nbhelpers.model.shape import Shape
 from nbhelpers.model.transformer import Weights, rotary_angles
 from nbhelpers.quantize.weights import Quantized

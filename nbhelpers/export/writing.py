@@ -22,8 +22,9 @@ from nbhelpers.export import template
 from nbhelpers.export.constants import LARGEST_SCALAR, Constant, constants_of
 from nbhelpers.export.graph import Graph
 from nbhelpers.export.modules import Metadata, graph_for, is_upstreams_llama, metadata_for, wrapped
+from nbhelpers.export.options import Options
 from nbhelpers.export.pte_file import Contents
-from nbhelpers.export.recipes import Options, require_supported
+from nbhelpers.export.recipes import require_supported
 from nbhelpers.model.answer_mask import MaskTable
 from nbhelpers.model.shape import Shape
 

@@ -171,6 +171,14 @@ class Shape:
         return params
 
 
+def parts_of(name: str) -> list[str]:
+    """The checkpoint's layers that one of ours stacks: `wqkv` is `wq`, `wk` and `wv`."""
+    for letters in ("qkv", "qk"):
+        if name.endswith(f".w{letters}"):
+            return [name.removesuffix(letters) + letter for letter in letters]
+    return [name]
+
+
 def from_meta_params(params: Json) -> Shape:
     """The shape that Meta's `params.json` describes."""
     foreign = {"quantization_args", "lora_args", "moe_args", "vision_chunk_size"} & set(params)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.utils.rnn import pad_sequence
 
-from nbhelpers.model.shape import Shape
+from nbhelpers.model.shape import Shape, parts_of
 from nbhelpers.model.tokenizer import Cases
 
 TOKENS_AT_ONCE = 1024
@@ -73,7 +73,8 @@ class Transformer(nn.Module):
     def mix(self, stacked: Tensor, layer: int, position: Position) -> Tensor:
         """From each token's queries, keys and values in one row, to its heads' mixed values."""
         batch = stacked.shape[0]
-        heads = stacked.view(batch, -1, sum(self.head_counts), self.shape.head_dim)
+        head_count = stacked.shape[-1] // self.shape.head_dim
+        heads = stacked.view(batch, -1, head_count, self.shape.head_dim)
         query, key, value = self.split(heads, layer, position)
         mixed = self.attend(query, key, value, layer, position)
         return mixed.reshape(batch, -1, self.shape.n_heads * self.shape.head_dim)
@@ -118,7 +119,12 @@ class Transformer(nn.Module):
 
     def matrix(self, name: str) -> Tensor:
         """A linear layer's weights, as [output, input]."""
-        return torch.cat([self.weights[f"{part}.weight"] for part in parts_of(name)]).float()
+        parts = [self.floats(part) for part in parts_of(name)]
+        return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+    def floats(self, name: str, rows: Tensor | slice = slice(None)) -> Tensor:
+        """One of the checkpoint's matrices, or some of its rows, in 32-bit floats."""
+        return self.weights[f"{name}.weight"][rows].float()
 
     def bias(self, name: str) -> Tensor | None:
         """A linear layer's bias, if it has one."""
@@ -128,7 +134,7 @@ class Transformer(nn.Module):
 
     def embed(self, tokens: Tensor) -> Tensor:
         """Each token's first hidden state."""
-        return self.weights["tok_embeddings.weight"][tokens].float()
+        return self.floats("tok_embeddings", tokens.flatten()).unflatten(0, tokens.shape)
 
     def linear(self, inputs: Tensor, name: str) -> Tensor:
         """A linear layer's outputs."""
@@ -172,13 +178,6 @@ class Transformer(nn.Module):
 def gated(gate: Tensor, up: Tensor) -> Tensor:
     """SwiGLU, the feed-forward layers' activation."""
     return functional.silu(gate) * up
-
-
-def parts_of(name: str) -> list[str]:
-    """The checkpoint's layers that one of ours stacks: `wqkv` is `wq`, `wk` and `wv`."""
-    if name.endswith("wqkv"):
-        return [name.removesuffix("qkv") + letter for letter in "qkv"]
-    return [name]
 
 
 def rotary_angles(shape: Shape, length: int) -> Tensor:

@@ -5,11 +5,10 @@ the float model's hidden states are kept instead, and turned into logits as they
 """
 
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor
 from torch.nn import functional
 
@@ -44,36 +43,53 @@ def score_file(model: Model, cases: Cases, program: Path) -> Json:
         while block := list(itertools.islice(steps, LOGITS_AT_ONCE)):
             yield torch.stack(block)
 
-    return _score(model, cases, blocks())
+    return FloatPredictions(model, cases).score(blocks())
 
 
-def score_weights(model: Model, cases: Cases, quantized: Path, computation: Computation) -> Json:
-    """The same for a file's reference model: its quantized weights in PyTorch, with no mask."""
-    reference = ReferenceModel(
-        model.shape, load_file(quantized), computation.rounds_inputs, computation.one_table
-    )
-    hidden = torch.cat(states(reference, cases)).split(LOGITS_AT_ONCE)
-    return _score(model, cases, map(reference.logits, hidden))
+def score_weights(
+    model: Model, cases: Cases, quantized: Path, computations: Sequence[Computation]
+) -> list[Json]:
+    """The same for some files' reference models: their weights in PyTorch, with no mask."""
+    expected = FloatPredictions(model, cases)
+    scores = []
+    for each in computations:
+        reference = ReferenceModel(model.shape, quantized, each.precision, each.rounds_inputs)
+        scores.append(expected.score_model(reference))
+    return scores
 
 
-def _score(model: Model, cases: Cases, blocks: Iterable[Tensor]) -> Json:
-    advance(0, "the float model")
-    weights = read_weights(model.weights_path)
-    hidden = _scored_hidden(model.shape, weights, cases)
-    output = weights["output.weight"].float()
-    true_tokens = torch.tensor([token for _, scored in cases for token in scored])
-    columns: dict[str, list[float]] = {"kl": [], "agrees": [], "loss": [], "float_loss": []}
-    truths = true_tokens.split(LOGITS_AT_ONCE)
-    for block, logits, truth in zip(hidden, blocks, truths, strict=True):
-        advance(0.3 + 0.7 * len(columns["kl"]) / len(true_tokens), "the quantized model")
-        expected = block @ output.T
-        columns["kl"] += divergence(expected, logits).tolist()
-        columns["agrees"] += (expected.argmax(-1) == logits.argmax(-1)).tolist()
-        columns["loss"] += functional.cross_entropy(logits, truth, reduction="none").tolist()
-        columns["float_loss"] += functional.cross_entropy(
-            expected, truth, reduction="none"
-        ).tolist()
-    return columns
+class FloatPredictions:
+    """What the float model predicts for the scored tokens of `cases`."""
+
+    def __init__(self, model: Model, cases: Cases) -> None:
+        advance(0, "the float model")
+        weights = read_weights(model.weights_path)
+        self.cases = cases
+        self.hidden = _scored_hidden(model.shape, weights, cases)
+        self.output = weights["output.weight"].float()
+        self.true_tokens = torch.tensor([token for _, scored in cases for token in scored])
+
+    def score_model(self, other: Transformer) -> Json:
+        """`score` the logits of a model in PyTorch."""
+        hidden = torch.cat(states(other, self.cases)).split(LOGITS_AT_ONCE)
+        return self.score(map(other.logits, hidden))
+
+    def score(self, blocks: Iterable[Tensor]) -> Json:
+        """Each token's measures, given another model's logits in blocks of `LOGITS_AT_ONCE`."""
+        columns: dict[str, list[float]] = {"kl": [], "agrees": [], "loss": [], "float_loss": []}
+        truths = self.true_tokens.split(LOGITS_AT_ONCE)
+        for block, logits, truth in zip(self.hidden, blocks, truths, strict=True):
+            advance(0.3 + 0.7 * len(columns["kl"]) / len(self.true_tokens), "the quantized model")
+            expected = block @ self.output.T
+            columns["kl"] += divergence(expected, logits).tolist()
+            columns["agrees"] += (expected.argmax(-1) == logits.argmax(-1)).tolist()
+            columns["loss"] += _losses(logits, truth)
+            columns["float_loss"] += _losses(expected, truth)
+        return columns
+
+
+def _losses(logits: Tensor, true_tokens: Tensor) -> list[float]:
+    return functional.cross_entropy(logits, true_tokens, reduction="none").tolist()
 
 
 def by_layer(model: Model, cases: Cases, quantized: Path) -> Json:

@@ -77,8 +77,7 @@ def score(workspace: Workspace, model: Model, program: Program, passages: Passag
     cases, weights = passages.cases, program.weights
     if max(len(prompt + scored) for prompt, scored in cases) > program.context_length:
         raise CookbookError(f"passage_tokens must fit the context of {program.context_length}.")
-    if weights and workspace.open(weights).record["inputs"]["text"] == passages.text_id:
-        raise CookbookError("It was calibrated on that text, which flatters it. Give another.")
+    require_unseen(workspace, program, passages)
 
     def job(_: Path) -> Json:
         from nbhelpers.quality import divergence
@@ -87,18 +86,28 @@ def score(workspace: Workspace, model: Model, program: Program, passages: Passag
             return {"tokens": divergence.score_file(model, cases, program.path)}
         path = workspace.open(weights).folder / WEIGHTS_FILE
         computation = Computation.of(program.options, program.backend)
-        return {"tokens": divergence.score_weights(model, cases, path, computation)}
+        (tokens,) = divergence.score_weights(model, cases, path, [computation])
+        return {"tokens": tokens}
 
     inputs = {"model": model.content, "about": digest([program.sha256, cases])}
     made = workspace.compute("quality", program.recipe, inputs, f"Scoring {program.recipe}", job)
     return pd.DataFrame(made.facts["tokens"])
 
 
+def require_unseen(workspace: Workspace, program: Program, passages: Passages) -> None:
+    """Refuse to score a program on the text that it was calibrated on."""
+    place = program.weights
+    if place and workspace.open(place).record["inputs"]["text"] == passages.text_id:
+        raise CookbookError("It was calibrated on that text, which flatters it. Give another.")
+
+
 def by_layer(workspace: Workspace, model: Model, program: Program, passages: Passages) -> pd.Series:
     """KL divergence when only one part of the model takes `program`'s weights, in PyTorch."""
     weights = workspace.open(program.weights)
     if program.options.rounding != "nearest":
-        raise CookbookError("Calibrated layers only work together. Use lean's or tutorial's.")
+        raise CookbookError(
+            "Calibrated layers are rotated, so none fits the float model. Use lean's."
+        )
 
     def job(_: Path) -> Json:
         from nbhelpers.quality import divergence

@@ -13,9 +13,11 @@ from nbhelpers.model.shape import Shape
 from nbhelpers.model.tokenizer import Tokenizer
 from nbhelpers.model.transformer import Transformer, Weights, divergence, fastest_device
 from nbhelpers.quantize.calibration import calibrate
+from nbhelpers.quantize.file_weights import file_weights
 from nbhelpers.quantize.nearest import round_each
+from nbhelpers.quantize.precision import Precision
 from nbhelpers.quantize.settings import Settings
-from nbhelpers.quantize.text import calibration_rows, excerpt
+from nbhelpers.quantize.text import CPU_ROWS, GPU_ROWS, calibration_rows, excerpt
 from nbhelpers.quantize.weights import QuantizedTransformer
 
 PROBE = (
@@ -44,8 +46,6 @@ def write_quantized(
     path: Path,
 ) -> Outcome:
     """Quantize `weights` into the file `path`. With no `text`, calibration reads our own."""
-    if text is not None:
-        text = excerpt(tokenizer, text)
     if settings.rounding == "nearest":
         device = torch.device("cpu")
         stored = round_each(
@@ -53,11 +53,16 @@ def write_quantized(
         )
     else:
         device = fastest_device(shape.calibration_bytes)
-        stored = _calibrate_on(device, shape, weights, calibration_rows(tokenizer, text), settings)
+        row_count = CPU_ROWS if device.type == "cpu" else GPU_ROWS
+        if text is not None:
+            text = excerpt(tokenizer, text, row_count)
+        rows = calibration_rows(tokenizer, text, row_count)
+        stored = _calibrate_on(device, shape, weights, rows, settings)
 
     advance(0.98, "comparing with the float model")
     probe = tokenizer.encode(tokenizer.plain_prompt(PROBE))
-    error = require_close(Transformer(shape, weights), QuantizedTransformer(shape, stored), probe)
+    smallest = QuantizedTransformer(shape, file_weights(shape, stored, Precision()))
+    error = require_close(Transformer(shape, weights), smallest, probe)
     save_file({name: tensor.contiguous() for name, tensor in stored.items()}, path)
     chats = [chat.id for chat in text] if isinstance(text, list) else []
     return Outcome(round(error, 4), device.type, chats)

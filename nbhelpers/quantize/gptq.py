@@ -7,17 +7,11 @@ with several scales, and keeps the one that did best.
 import torch
 from torch import Tensor
 
-from nbhelpers.quantize.weights import Quantized
+from nbhelpers.quantize.weights import Quantized, fitting_scales, representable
 
-LOWEST, HIGHEST = -8, 7
 STRETCHES = (0.84, 0.88, 0.92, 0.96, 1.0, 1.04, 1.08, 1.12)  # below 1, an outlier is clipped
 ROWS_PER_SLAB = 4096  # few enough that a group's trials stay in the cache
 TURNS = 4
-
-
-def representable(scales: Tensor) -> Tensor:
-    """XNNPACK stores scales as bfloat16. Choosing among those keeps both files identical."""
-    return scales.bfloat16().float()
 
 
 class Rounder:
@@ -39,8 +33,12 @@ class Rounder:
         self.importance = factor.diag() ** 2
 
     def __call__(self, weight: Tensor) -> Quantized:
-        """Round each row of `weight` on its own."""
-        return Quantized.stacked([self._round_slab(rows) for rows in weight.split(ROWS_PER_SLAB)])
+        """Round each row of `weight` on its own, to 4 bits."""
+        return self._round(weight, STRETCHES, bits=4)
+
+    def quickly(self, weight: Tensor, bits: int) -> Quantized:
+        """With no search for scales, where errors are small. In 8 bits, a row has a single one."""
+        return self._round(weight, (1.0,), bits)
 
     def in_turns(self, weight: Tensor, sensitivity: Tensor) -> Quantized:
         """GPTQ across the rows too (as in YAQA): each turn's rows absorb the earlier ones' error.
@@ -61,43 +59,57 @@ class Rounder:
             parts.append(rounded)
         return Quantized.stacked(parts)[order.argsort()]
 
-    def _round_slab(self, weight: Tensor) -> Quantized:
+    def _round(self, weight: Tensor, stretches: tuple[float, ...], bits: int) -> Quantized:
+        slabs = weight.split(ROWS_PER_SLAB)
+        return Quantized.stacked([self._round_slab(rows, stretches, bits) for rows in slabs])
+
+    def _round_slab(self, weight: Tensor, stretches: tuple[float, ...], bits: int) -> Quantized:
         # Transposed, so that a column is contiguous. Once rounded, a column holds its error.
         columns = weight.T[self.column_order].contiguous()
         integers = torch.empty_like(columns, dtype=torch.int8)
+        trials = torch.tensor(stretches)[:, None]
+        row_scales = fitting_scales(columns, 0, bits) if bits == 8 else None
         group_scales = []
         for start in range(0, len(columns), self.group_size):
             group = slice(start, start + self.group_size)
             earlier_errors = columns[:start]
             absorbed = self.spread[group, :start] @ earlier_errors  # this group's share of them
-            integers[group], scale = self._round_group(columns[group], absorbed, group)
+            if row_scales is None:
+                scales = representable(trials * fitting_scales(columns[group] + absorbed, 0, bits))
+            else:
+                scales = row_scales[None]
+            integers[group], scale = self._round_group(
+                columns[group], absorbed, group, scales, bits
+            )
             columns[group] -= integers[group] * scale
             group_scales.append(scale)
         # Back into the matrix's own order.
-        integers = integers[self.column_order.argsort()]
-        scales = torch.stack(group_scales)[self.group_order.argsort()]
-        return Quantized(integers.T.contiguous(), scales.T.contiguous())
+        integers = integers[self.column_order.argsort()].T.contiguous()
+        if row_scales is not None:
+            return Quantized(integers, row_scales[:, None], bits)
+        return Quantized(integers, torch.stack(group_scales, 1)[:, self.group_order.argsort()])
 
     def _round_group(
-        self, columns: Tensor, absorbed: Tensor, group: slice
+        self, columns: Tensor, absorbed: Tensor, group: slice, scales: Tensor, bits: int
     ) -> tuple[Tensor, Tensor]:
         """One group's integers, and each row's scale for it.
 
-        `absorbed` is how far the earlier groups' errors have moved its columns. Each row is
-        rounded with every one of the `STRETCHES`, side by side, and keeps the best.
+        `absorbed` is how far the earlier groups' errors have moved its columns. `scales` is
+        [trial, row]: each row is rounded with all of its own, side by side, and keeps the best.
         """
         spread = self.spread[group, group]
-        moved = columns + absorbed
-        fitting = torch.maximum(moved.amax(0) / HIGHEST, moved.amin(0) / LOWEST).clamp(min=1e-8)
-        scales = representable(fitting * torch.tensor(STRETCHES)[:, None])  # [trial, row]
-
+        limit = 2 ** (bits - 1)
         # A column absorbs each earlier one's weight less its integer. The weights' part is known
         # now, and the integers' part comes as they are chosen.
         targets = (absorbed.addmm(spread, columns)[:, None] / scales).flatten(1)
         integers = torch.empty_like(targets)  # [column, trial and row]
-        for column, target in enumerate(targets):
-            target.addmv_(integers[:column].T, spread[column, :column], alpha=-1)
-            torch.round(target, out=integers[column]).clamp_(LOWEST, HIGHEST)
+        for column, (target, chosen, shares) in enumerate(
+            zip(targets, integers, spread, strict=True)
+        ):
+            target.addmv_(integers[:column].T, shares[:column], alpha=-1)
+            torch.round(target, out=chosen).clamp_(-limit, limit - 1)
+        if len(scales) == 1:
+            return integers, scales[0]
 
         squared_errors = targets.sub_(integers).square_()
         losses = (self.importance[group] @ squared_errors).view_as(scales) * scales**2

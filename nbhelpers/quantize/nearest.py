@@ -5,7 +5,7 @@ from torch import Tensor
 
 from nbhelpers._core import advance
 from nbhelpers.model.transformer import Weights
-from nbhelpers.quantize.weights import Quantized
+from nbhelpers.quantize.weights import Quantized, fitting_scales, representable
 
 ROWS_PER_SLAB = 256  # rounding iterates, and is several times faster while the rows stay in cache
 
@@ -27,10 +27,19 @@ def round_to_nearest(weight: Tensor, group_size: int, bits: int = 4) -> Quantize
     return Quantized.stacked(slabs)
 
 
+def round_to_extremes(weight: Tensor, group_size: int, bits: int = 4) -> Quantized:
+    """The quickest rounding, for where errors are small: each group's scale just fits it."""
+    limit = 2 ** (bits - 1)
+    groups = weight.unflatten(1, (-1, group_size))
+    scales = representable(fitting_scales(groups, -1, bits))
+    integers = (groups / scales[..., None]).round_().clamp_(-limit, limit - 1)
+    return Quantized(integers.flatten(1).to(torch.int8), scales, bits)
+
+
 def coarse_and_fine(weight: Tensor, group_size: int) -> tuple[Quantized, Quantized]:
     """Two 4-bit matrices whose sum is `weight` to about 8 bits."""
-    coarse = round_to_nearest(weight, group_size)
-    return coarse, round_to_nearest(weight - coarse.dequantize(), group_size)
+    coarse = round_to_extremes(weight, group_size)
+    return coarse, round_to_extremes(weight - coarse.dequantize(), group_size)
 
 
 def round_each(

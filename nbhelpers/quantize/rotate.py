@@ -10,6 +10,7 @@ from torch import Tensor
 
 from nbhelpers.model.shape import Shape
 from nbhelpers.model.transformer import Weights
+from nbhelpers.quantize.curvature import Curvature
 
 READERS = {
     "attention_norm": ("attention.wq", "attention.wk", "attention.wv"),
@@ -24,14 +25,27 @@ def random_rotation(size: int, seed: int) -> Tensor:
     return torch.linalg.qr(draws).Q.to(torch.get_default_device())
 
 
-def rotate_moments(shape: Shape, name: str, moments: Tensor, rotation: Tensor) -> Tensor:
-    """Second moments at a layer's output, as they are after `rotate_block`."""
-    if name.endswith("wqkv"):
-        # Of its outputs, only the values are turned, and each head on its own.
-        layer = int(name.split(".")[1])
-        queries_and_keys = torch.eye((shape.n_heads + shape.n_kv_heads) * shape.head_dim)
-        values = [_head_rotation(shape, layer)] * shape.n_kv_heads
-        rotation = torch.block_diag(queries_and_keys, *values)
+def rotate_curvature(shape: Shape, name: str, curvature: Curvature, rotation: Tensor) -> Curvature:
+    """A layer's curvature, as it is after `rotate_block`."""
+    inputs, outputs = curvature
+    if name.endswith(("wqkv", "w1", "w3", "output")):
+        inputs = _turned(inputs, rotation)
+    else:
+        outputs = _turned(outputs, rotation)
+
+    if name.endswith(("wqkv", "wo")):
+        head = _head_rotation(shape, layer=int(name.split(".")[1]))
+        if name.endswith("wo"):
+            inputs = _turned(inputs, torch.block_diag(*[head] * shape.n_heads))
+        else:  # of its outputs, only the values are turned
+            queries_and_keys = torch.eye((shape.n_heads + shape.n_kv_heads) * shape.head_dim)
+            outputs = _turned(
+                outputs, torch.block_diag(queries_and_keys, *[head] * shape.n_kv_heads)
+            )
+    return Curvature(inputs, outputs)
+
+
+def _turned(moments: Tensor, rotation: Tensor) -> Tensor:
     return rotation.T @ moments @ rotation
 
 

@@ -1,9 +1,6 @@
-"""What decides a model's quantized weights. This module alone does not need torch."""
+"""What decides a model's quantized weights. It needs no torch."""
 
 from typing import NamedTuple
-
-# If the weights have this float layer, it turns a row of the output layer into an embedding.
-TO_EMBEDDING = "output_to_embedding"
 
 
 class Settings(NamedTuple):

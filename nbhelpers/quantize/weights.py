@@ -13,12 +13,28 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nbhelpers.model.shape import Shape
-from nbhelpers.model.transformer import Transformer, Weights, parts_of
-from nbhelpers.quantize.settings import TO_EMBEDDING
+from nbhelpers.model.shape import Shape, parts_of
+from nbhelpers.model.transformer import Transformer, Weights
+from nbhelpers.quantize.precision import FINE, FREQUENT, TABLE, TO_EMBEDDING
 
-# If the file has this layer, that holds what rounding took from the output layer's first rows.
-FREQUENT = "frequent_output"
+
+def representable(scales: Tensor) -> Tensor:
+    """XNNPACK stores scales as bfloat16. Choosing among those keeps both files identical."""
+    return scales.bfloat16().float()
+
+
+def fitting_scales(values: Tensor, axis: int, bits: int) -> Tensor:
+    """The smallest scales with which no value along `axis` is clipped."""
+    limit = 2 ** (bits - 1)
+    return torch.maximum(values.amax(axis) / (limit - 1), values.amin(axis) / -limit).clamp(
+        min=1e-8
+    )
+
+
+def packed(integers: Tensor) -> Tensor:
+    """4-bit integers as both back ends' linear layers take them, with an even column low."""
+    nibbles = (integers + 8).view(torch.uint8)
+    return torch.add(nibbles[:, 0::2], nibbles[:, 1::2], alpha=16)
 
 
 @dataclass(frozen=True)
@@ -80,48 +96,38 @@ class Quantized:
 
 
 class QuantizedTransformer(Transformer):
-    """The transformer on quantized weights: the reference model for an exported file.
+    """The transformer on one file's weights, as `file_weights` gives them: its reference model.
 
-    With `rounds_inputs`, a layer first rounds each token's inputs to 8 bits. With `one_table`,
-    the embedding comes from the output layer if the weights allow, as in a tuned GPU file.
+    With `rounds_inputs`, a layer first rounds each token's inputs to 8 bits.
     """
 
-    def __init__(
-        self, shape: Shape, stored: Weights, rounds_inputs: bool = False, one_table: bool = False
-    ) -> None:
-        super().__init__(shape, stored)
+    def __init__(self, shape: Shape, weights: Weights, rounds_inputs: bool = False) -> None:
+        super().__init__(shape, weights)
         self.rounds_inputs = rounds_inputs
-        self.one_table = one_table and f"{TO_EMBEDDING}.weight" in stored
 
     def logits(self, hidden: Tensor) -> Tensor:
         """The output layer's logits, with the commonest tokens' finer ones added."""
         return quantized_logits(self, hidden)
 
-    def matrix(self, name: str) -> Tensor:
-        """A linear layer's weights, turned back into floats."""
-        is_quantized = f"{parts_of(name)[0]}.scales" in self.weights
-        if not is_quantized:
-            return super().matrix(name)
-        return Quantized.load(self.weights, name).dequantize()
-
     def embed(self, tokens: Tensor) -> Tensor:
         """Each token's row of the table, or its row of the output layer, turned into that."""
-        if self.one_table:
-            return super().linear(self._output_rows(tokens), TO_EMBEDDING)
-        if "tok_embeddings.scales" in self.weights:
-            return self._rows("tok_embeddings", tokens)
-        return super().embed(tokens)
-
-    def _output_rows(self, tokens: Tensor) -> Tensor:
-        rows = self._rows("output", tokens)
+        if f"{TABLE}.weight" in self.weights:
+            return super().embed(tokens)
+        ids = tokens.flatten()
+        rows = self.floats("output", ids)
         if f"{FREQUENT}.weight" in self.weights:
-            is_frequent = tokens < len(self.weights[f"{FREQUENT}.weight"])
-            rows[is_frequent] += self._rows(FREQUENT, tokens[is_frequent])
-        return rows
+            is_frequent = ids < len(self.weights[f"{FREQUENT}.weight"])
+            rows[is_frequent] += self.floats(FREQUENT, ids[is_frequent])
+        return self.linear(rows.unflatten(0, tokens.shape), TO_EMBEDDING)
 
-    def _rows(self, name: str, tokens: Tensor) -> Tensor:
-        found = Quantized.load(self.weights, name, tokens.flatten())
-        return found.dequantize().view(*tokens.shape, self.shape.dim)
+    def floats(self, name: str, rows: Tensor | slice = slice(None)) -> Tensor:
+        """A matrix turned back into floats, with its finer half if it has one."""
+        if f"{name}.scales" not in self.weights:
+            return super().floats(name, rows)
+        floats = Quantized.load(self.weights, name, rows).dequantize()
+        if f"{name}{FINE}.weight" in self.weights:
+            floats += Quantized.load(self.weights, name + FINE, rows).dequantize()
+        return floats
 
     def linear(self, inputs: Tensor, name: str) -> Tensor:
         """A linear layer's outputs."""
@@ -136,8 +142,9 @@ def quantized_logits(model: Transformer, hidden: Tensor) -> Tensor:
         (logits,) = model.norm_and_project(hidden, "norm", "output")
         return logits
     logits, finer = model.norm_and_project(hidden, "norm", "output", FREQUENT)
-    rare_tokens = logits.shape[-1] - finer.shape[-1]
-    return logits + functional.pad(finer, (0, rare_tokens))
+    if rare_tokens := logits.shape[-1] - finer.shape[-1]:
+        finer = functional.pad(finer, (0, rare_tokens))
+    return logits + finer
 
 
 def to_8_bits(inputs: Tensor) -> Tensor:

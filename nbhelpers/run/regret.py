@@ -3,22 +3,30 @@
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import repeat
+from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 from torch import Tensor
 
 from nbhelpers._core import advance
-from nbhelpers.model import Tokenizer
+from nbhelpers.model import Shape, Tokenizer
 from nbhelpers.model.answer_mask import AnswerMask
 from nbhelpers.model.transformer import Transformer, states
-from nbhelpers.quantize.weights import FREQUENT, QuantizedTransformer
+from nbhelpers.quantize.file_weights import file_weights
+from nbhelpers.quantize.precision import FREQUENT, Precision
+from nbhelpers.quantize.weights import QuantizedTransformer
 
 LONGEST_PIECE = 64  # bytes
 TokensAndRegrets = tuple[list[int], list[float]]
 
 
 class ReferenceModel(QuantizedTransformer):
-    """`QuantizedTransformer` that unpacks its output layers once: every answer needs them."""
+    """A file's `QuantizedTransformer`. Every answer needs the output layers, so it keeps them."""
+
+    def __init__(self, shape: Shape, path: Path, precision: Precision, rounds_inputs: bool) -> None:
+        super().__init__(shape, file_weights(shape, load_file(path), precision), rounds_inputs)
+        self._unpacked: dict[str, Tensor] = {}
 
     def matrix(self, name: str) -> Tensor:
         """A layer's weights as floats."""
@@ -27,10 +35,6 @@ class ReferenceModel(QuantizedTransformer):
         if name not in self._unpacked:
             self._unpacked[name] = super().matrix(name)
         return self._unpacked[name]
-
-    @cached_property
-    def _unpacked(self) -> dict[str, Tensor]:
-        return {}
 
 
 class Scorer:

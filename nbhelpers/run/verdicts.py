@@ -13,10 +13,10 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple, TypedDict
 
-from nbhelpers.backends import BACKENDS
-from nbhelpers.export.recipes import Options
+from nbhelpers.export.options import Options
 from nbhelpers.model import Shape, Tokenizer
 from nbhelpers.model.answer_mask import mask_for
+from nbhelpers.quantize.precision import Precision
 
 # docs/benchmarks.md has the right and the wrong runs that these lie between.
 WORST_REGRET, MEAN_REGRET = 2.5, 0.6
@@ -46,14 +46,13 @@ class Computation(NamedTuple):
     """How a file computes with its weights, which the reference model must follow."""
 
     rounds_inputs: bool  # a layer rounds its inputs to 8 bits
-    one_table: bool  # the embedding is looked up in the output layer's weights
+    precision: Precision  # which layers have 8 bits
     json_schema: str = ""  # the logits are masked by it
 
     @classmethod
     def of(cls, options: Options, backend: str) -> "Computation":
         """That of the file that is exported for `backend` with `options`."""
-        one_table = BACKENDS[backend].on_gpu and options.gpu_graph == "tuned"
-        return cls(options.rounds_inputs, one_table, options.json_schema)
+        return cls(options.rounds_inputs, options.precision(backend), options.json_schema)
 
 
 def judge_answers(
@@ -77,12 +76,9 @@ def score_answers(
     answers: Sequence[Answer],
 ) -> list[Score]:
     """Run the reference model on each answer. This imports torch."""
-    from safetensors.torch import load_file
-
     from nbhelpers.run.regret import ReferenceModel, Scorer
 
-    stored = load_file(weights)
-    reference = ReferenceModel(shape, stored, computation.rounds_inputs, computation.one_table)
+    reference = ReferenceModel(shape, weights, computation.precision, computation.rounds_inputs)
     mask = mask_for(computation.json_schema, tokenizer, shape.vocab_size)
     scored = Scorer(reference, tokenizer, MEAN_REGRET, WORST_REGRET, mask).score(answers)
     return [Score(tokens=tokens, regrets=regrets) for tokens, regrets in scored]
