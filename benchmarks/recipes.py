@@ -26,7 +26,8 @@ from nbhelpers.workspace import Workspace, digest
 
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")]
 BACKENDS = ["xnnpack", "vulkan"]
-PASSAGES, PASSAGE_TOKENS, ANSWERS = 6, 512, 16
+PASSAGES, PASSAGE_TOKENS, CONTEXT_TOKENS = 4, 512, 128
+ANSWERS, ANSWER_TOKENS = 16, 128
 BEST, LARGER = "IQ4_NL", "Q4_K_M"
 ROOM_FOR_ALL = 10**6  # megabytes
 
@@ -40,8 +41,12 @@ class Judge:
         for path in paths:
             passages = quality.read_passages(model, path, PASSAGES, PASSAGE_TOKENS, ANSWERS)
             for context, scored in passages.cases:
-                self.cases.append((context, scored[: PASSAGE_TOKENS // 2]))
-                self.text_of_token += [path.stem] * len(self.cases[-1][1])
+                if passages.requests:
+                    case = context, scored[:ANSWER_TOKENS]
+                else:
+                    case = context[:CONTEXT_TOKENS], context[CONTEXT_TOKENS:] + scored
+                self.cases.append(case)
+                self.text_of_token += [path.stem] * len(case[1])
 
     @cached_property
     def expected(self):

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import jsonschema
 import pytest
@@ -51,6 +52,21 @@ def test_a_vulkan_file_keeps_to_its_schema_also_after_a_last_chunk_of_one_token(
         run = deployment.chat("{" * spare, max_new_tokens=100, temperature=1)
         assert run.metrics["prompt_tokens"] == program.prefill_chunk + 1
         jsonschema.validate(json.loads(run.text), program.json_schema)
+
+
+@pytest.mark.parametrize("upgrades", [["layers.0.attention.wv", "output.2"], None], ids=str)
+def test_a_vulkan_file_with_some_or_all_layers_in_8_bits_answers(real_runners, notes, upgrades):
+    space, model = notes.workspace, notes.model()
+    options = export.plan(model.shape, "calibrated", ["vulkan"], max_megabytes=100)
+    weights = export.quantize(space, model, options)
+    (program,) = export.lower(
+        space, model, weights, replace(options, upgrades=upgrades), ["vulkan"]
+    )
+    runner = Runner(build.adopt(space, real_runners)["plain"])
+    deployment = Deployment(space, Host(), runner, program)
+    run = deployment.chat(tiny.QUESTION, max_new_tokens=30)
+    (row,) = check.marked([deployment], {"chat": run})
+    assert (row["text"], row["check"]) == (tiny.ANSWER, "passed")
 
 
 @pytest.mark.parametrize("architecture", [name for name in tiny.ARCHITECTURES if name != "llama"])

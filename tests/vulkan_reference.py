@@ -81,6 +81,9 @@ class VulkanProgram:
 
     def _call(self, call):
         *arguments, output = call.args
+        if "dq8ca" in call.name:  # the runtime crashes if only one of the two is a constant
+            scales, zero_points = (self.graph.values[i].value.constant_id for i in arguments[1:3])
+            assert (scales >= 0) == (zero_points >= 0)
         arguments = [*map(self._value, arguments)]
         if call.name in OWN:
             result = OWN[call.name](*arguments)

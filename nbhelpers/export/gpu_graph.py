@@ -50,7 +50,8 @@ def spell_out_input_scales(node: Node) -> Node:
     first = add_node(node, EDGE.aten.slice_copy.Tensor, (inputs, 1, 0, tokens), inputs.meta["val"])
     if not is_symmetric:
         return add_input_scales(node, first, node.meta["val"])
-    # The back end only measures a range. That of the sizes, over 127 steps, suits both signs.
+    # The back end only measures a range. That of the sizes, over the steps from 0 to 127, has a
+    # zero point of 0 and a scale that suits both signs.
     sizes = add_node(node, EDGE.aten.abs.default, (first,), inputs.meta["val"])
     return add_input_scales(node, sizes, node.meta["val"], lowest=0)
 
@@ -187,8 +188,7 @@ class GpuGraph(Graph):
         count = inputs.shape[1]
         measured = count * ((count + self.chunk - 2) // self.chunk)
         is_symmetric = self.options.is_calibrated  # which spares the file the groups' sums
-        scales, zero_points = torch.ops.nbhelpers.input_scales(inputs, measured, is_symmetric)
-        return InputScales(scales, self.kept("zeros") if is_symmetric else zero_points)
+        return InputScales(*torch.ops.nbhelpers.input_scales(inputs, measured, is_symmetric))
 
     def _multiply(self, inputs: Tensor, name: str, input_scales: InputScales) -> Tensor:
         outputs = self._in_4_bits(inputs, name, input_scales)
