@@ -12,7 +12,7 @@ from nbhelpers.model import chat_formats, records
 from nbhelpers.model.records import Record
 from nbhelpers.model.tokenizer import Tokenizer
 
-# Passages of many kinds, by a language model. One that opens with `? ` and a question is a chat.
+# Passages of many kinds. docs/credits.md has their form and their sources.
 CALIBRATION_TEXT = Path(__file__).parents[1] / "data" / "calibration.txt"
 
 
