@@ -8,6 +8,7 @@ import json
 import tempfile
 import threading
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
@@ -55,14 +56,15 @@ def export_model(
     or a folder. So is `tokenizer`. `calibration_text` is a file of text or chats, or a list of
     chats. `json_schema` is a file, or the parsed schema. `options` are the rest of notebook 02's:
     `quantization`, `fp16`, `group_size`, `context_length`, `prefill_chunk`, `prompt_cache`,
-    `kv_cache` and `max_megabytes`.
+    `kv_cache` and `max_megabytes`, a size that each file may grow to for less error.
 
     The CPU file must answer a chat rightly before the folder takes its name. It is asked
     `prompt`, or else the chats' first question, and the bundle's README quotes that. Nothing here
     can run the GPU file, so the bundle calls that one `unchecked`.
 
-    Each traced graph is kept, without its weights, in `~/.cache/nbhelpers/templates`. So the next
-    fine-tune of the same shape and options is not traced again.
+    Each traced graph is kept, without its weights, in `~/.cache/nbhelpers/templates` or in
+    `$NBHELPERS_TEMPLATES`. So the next fine-tune of the same shape and options is not traced
+    again. Every call calibrates.
     """
     from nbhelpers import export, ship
     from nbhelpers.backends import XNNPACK
@@ -183,7 +185,8 @@ def _write_files(
         dial.require_kept_to(own_options, path)
         memory = sizes.run_bytes(shape, own_options, backend, path.stat().st_size)
         file = PteFile(path, cast(Contents, contents))
-        return ProgramFile.of(file, backend, own_options.variant, memory)
+        described = ProgramFile.of(file, backend, own_options.variant, memory)
+        return replace(described, layers_in_8_bits=own_options.upgrades or ())
 
     bytes_each = max(sizes.export_bytes(shape, each) for each in options.values())
     return for_each_backend(write_one, list(options), bytes_each)

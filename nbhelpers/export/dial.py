@@ -99,7 +99,10 @@ def choose(
     if not options.max_megabytes:
         usual = usual_upgrades(shape, BACKENDS[backend].on_gpu)
         return replace(options, upgrades=[name for name in usual if name in dial.costs])
-    _require_at_least(options, {backend: dial.smallest})
+    extras = ["its JSON mask"] if mask else []
+    if shape.tied and TABLE in dial.costs:
+        extras.append("the second embedding table that calibration kept")
+    _require_at_least(options, {backend: dial.smallest}, extras)
     return replace(options, upgrades=dial.best(options.max_megabytes * 1e6))
 
 
@@ -130,11 +133,14 @@ def _smallest(shape: Shape, options: Options, backend: str, shares_table: bool) 
     return sum(sizes.estimate_parts(shape, plain, backend, shares_table).values())
 
 
-def _require_at_least(options: Options, smallest: dict[str, int]) -> None:
+def _require_at_least(
+    options: Options, smallest: dict[str, int], extras: Sequence[str] = ()
+) -> None:
     backend = max(smallest, key=smallest.__getitem__)
     if options.max_megabytes * 1e6 < smallest[backend]:
+        why = f", with {' and '.join(extras)}" if extras else ""
         raise CookbookError(
             f"max_megabytes is {options.max_megabytes:g}, but this model's smallest {backend} "
-            f"file needs {megabytes_for(smallest[backend]):g} MB. Give at least that, or 0 for the "
-            "usual size."
+            f"file needs {megabytes_for(smallest[backend]):g} MB{why}. Give at least that, "
+            "or 0 for the usual size."
         )

@@ -46,11 +46,11 @@ class Moments:
 
     def __init__(self) -> None:
         self.strips: dict[int, Tensor] = {}
-        self.total_weight = torch.zeros(())
+        self.total_weight: Tensor | float = 0.0
 
     def add(self, rows: Tensor, weights: Tensor) -> None:
         """Add these rows, each with its weight."""
-        self.total_weight += weights.sum()
+        self.total_weight = weights.sum() + self.total_weight
         rows = rows * weights.sqrt()[:, None]
         for start in range(0, rows.shape[1], STRIP):
             left, right = rows[:, start : start + STRIP].T, rows[:, start:]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from nbhelpers._core import CookbookError
+from nbhelpers._core import CookbookError, shorten, size_text
 from nbhelpers.model.feature import as_messages
 from nbhelpers.ship.chat_format import find_chat_format
 from nbhelpers.ship.contents import CPU_FILE, CheckResult, Contents, ProgramFile
@@ -20,7 +20,7 @@ from nbhelpers.workspace import file_sha256, require_disk
 USUAL_TRIAL = Trial()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Bundle:
     """A bundle that has been written."""
 
@@ -28,6 +28,13 @@ class Bundle:
     manifest: Manifest
     tokenizer_proof: TokenizerProof
     chat: list[dict[str, str]]  # the trial, as `hold_trial` gives it. Empty without the CPU file
+
+    def __repr__(self) -> str:
+        files = [
+            f"{name} ({size_text(entry.bytes)}, {entry.check})"
+            for name, entry in self.manifest.programs.items()
+        ]
+        return f"<Bundle in {shorten(self.folder)}: {', '.join(files)}. See its README.md>"
 
     @property
     def checks(self) -> dict[str, str]:

@@ -38,6 +38,7 @@ class ProgramFile:
     max_prompt_tokens_before_1_5: int
     vocab_size: int
     prompt_cache: bool = False
+    layers_in_8_bits: Sequence[str] = ()  # those that calibration chose
     checks: Sequence[CheckResult] = ()
     quality: Json | None = None  # 06's figures, if they are of this very file
 

@@ -28,6 +28,7 @@ class ProgramEntry:
     max_prompt_tokens_before_1_5: int
     vocab_size: int
     prompt_cache: bool
+    layers_in_8_bits: list[str]
     check: str
     checks: list[CheckResult]
     quality: Json | None
@@ -150,6 +151,7 @@ def _entry(program: ProgramFile) -> ProgramEntry:
         max_prompt_tokens_before_1_5=program.max_prompt_tokens_before_1_5,
         vocab_size=program.vocab_size,
         prompt_cache=program.prompt_cache,
+        layers_in_8_bits=list(program.layers_in_8_bits),
         check=program.check,
         checks=list(dict.fromkeys(program.checks)),
         quality=program.quality,

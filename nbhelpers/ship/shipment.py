@@ -195,9 +195,14 @@ class Shipment:
             if entry.kind != TRIAL_KIND  # `write_bundle` holds that chat anew
         ]
         file = ProgramFile.of(program, program.backend, program.variant, program.run_bytes)
+        upgrades = program.options.upgrades if program.weights else None
         # The recorded hash, by which a file that was damaged since is noticed when it is copied.
         return replace(
-            file, sha256=program.sha256, checks=checks, quality=self._quality_of(program)
+            file,
+            sha256=program.sha256,
+            checks=checks,
+            quality=self._quality_of(program),
+            layers_in_8_bits=upgrades or (),
         )
 
     def _source_of(self, program: Program) -> Model:
