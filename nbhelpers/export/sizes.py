@@ -107,7 +107,9 @@ def _graph_bytes(shape: Shape, options: Options, backend: str) -> int:
     if BACKENDS[backend].on_gpu:
         floats_in_a_block += 2 * options.gpu_prefill_chunk  # the norms' input scales
     block = GRAPH_BYTES_PER_BLOCK + floats_in_a_block * FLOAT_BYTES
-    positions = 32 * (options.context_length + options.chunk(backend))
+    # The CPU's attention mask, the prompt cache and the JSON mask each have a number for each.
+    bytes_per_position = FLOAT_BYTES + 8 * options.prompt_cache + 8 * bool(options.json_schema)
+    positions = bytes_per_position * (options.context_length + 2 * options.chunk(backend))
     turn = shape.head_dim**2 * FLOAT_BYTES
     return GRAPH_BYTES + shape.n_layers * block + positions + turn
 

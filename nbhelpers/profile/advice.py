@@ -14,7 +14,7 @@ KINDS = {  # an operator is of the first kind that its name fits
 ON_A_GPU = {
     "linear layers": (
         "Try group_size = 128 in notebook 2, if that divides the model's widths; Vulkan takes none "
-        "larger. With calibrated, try fp16 = True."
+        "larger. With calibrated, try fp16 = True, or the least max_megabytes."
     ),
     "quantizing inputs": (
         "tutorial measures every layer's inputs. lean does so only in prefill, and calibrated for "
@@ -28,7 +28,7 @@ ON_A_GPU = {
     ),
 }
 ON_A_CPU = {
-    "linear layers": "These should lead. Try other cpu_threads.",
+    "linear layers": "These should lead. Try other cpu_threads, or a lower max_megabytes.",
     "quantizing inputs": "The integer kernels need this, and no parameter removes it.",
     "attention": (
         "It grows with the text, so try a shorter prompt. calibrated has the fastest prefill, "

@@ -19,7 +19,6 @@ from nbhelpers.workspace import Artifact, Json, Workspace, digest, file_sha256, 
 DATA = Path(__file__).parents[1] / "data"
 # Dumps from a real GPU, by recipe: a prefill of 256 tokens, then eight decode steps.
 RECORDINGS = {recipe: DATA / f"gpu_{recipe}.etdump.xz" for recipe in ("calibrated", "tutorial")}
-RECORDED = {"8da4w": RECORDINGS["calibrated"]}  # for users' copies of earlier notebooks
 RECORDINGS_ORIGINS = DATA / "gpu_recordings.json"
 MAX_DUMP_BYTES = 300_000_000  # the Inspector takes about 30 times a dump's size in memory
 
