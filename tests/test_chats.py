@@ -343,7 +343,7 @@ def test_of_ten_megabytes_only_what_is_used_is_tokenized(model, name, tmp_path, 
     quality.read_passages(model, path)
     used = calibration.excerpt(model.tokenizer, read_text_or_chats(path))
     rows = calibration.calibration_rows(model.tokenizer, used)
-    assert rows.shape == (42, 256) and sum(lengths) < 500_000
+    assert rows.shape == (84, 128) and sum(lengths) < 500_000
     if "chats" in name:
         assert all(model.tokenizer.decode(r).startswith("<|begin|><|user|>") for r in rows.tolist())
         assert max(int(chat.place.split()[-1]) for chat in used) > 30_000

@@ -208,7 +208,7 @@ def test_the_prompt_box_answers_once_and_leaves_the_notebooks_prompt_alone(lab):
 
 def test_a_notebook_opened_too_early_names_all_those_to_run_first(lab, tmp_path):
     page = lab[0]("deploy", "step.deployments()", workspace=str(tmp_path / "empty"))
-    expect(page.locator(".jp-OutputArea-output")).to_contain_text(
+    expect(page.locator(".jp-OutputArea-output.jp-RenderedText")).to_contain_text(
         re.compile("01_setup.*02_export.*03_build")
     )
 
