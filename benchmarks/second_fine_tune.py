@@ -43,7 +43,8 @@ def with_moved_rows(workspace, weights):
 
     def build(folder):
         with safe_open(weights.folder / WEIGHTS_FILE, "pt") as stored:
-            moved = {name: stored.get_tensor(name).roll(1, 0) for name in stored.offset_keys()}
+            tensors = {name: stored.get_tensor(name) for name in stored.offset_keys()}
+            moved = {name: t.roll(1, 0) if t.dim() else t for name, t in tensors.items()}
             save_file(moved, folder / WEIGHTS_FILE, stored.metadata())
         return weights.facts
 
