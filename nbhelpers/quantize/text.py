@@ -15,7 +15,8 @@ ROW_TOKENS = 128
 CPU_ROWS, GPU_ROWS = 84, 336
 FEWEST_ROWS = 16
 CHAT_OPENING = 3  # tokens, which each row of the user's chats begins with
-PIECE_CHARACTERS = 8192  # the most that is read of one chat, or at one place of a text
+PIECE_CHARACTERS = 8192  # the most that is read of one chat
+PLACE_CHARACTERS = 32 * ROW_TOKENS  # and at one place of a text
 
 
 def calibration_rows(
@@ -47,8 +48,8 @@ def _as_prompt(tokenizer: Tokenizer, passage: str) -> str:
 def excerpt(tokenizer: Tokenizer, text: Text, count: int = CPU_ROWS) -> Text:
     """Enough for `count` rows, from all over the user's file. The rest is never tokenized."""
     if isinstance(text, str):
-        starts = range(0, len(text), max(len(text) // count, PIECE_CHARACTERS))
-        return "".join(text[start : start + PIECE_CHARACTERS] for start in starts)
+        starts = range(0, len(text), max(len(text) // count, PLACE_CHARACTERS))
+        return "".join(text[start : start + PLACE_CHARACTERS] for start in starts)
     chosen = []
     token_count = 0
     for chat in random.Random(0).sample(text, len(text)):
