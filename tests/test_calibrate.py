@@ -117,6 +117,20 @@ def test_a_layers_curvature_predicts_the_divergence_that_its_errors_cause():
         assert 0.6 < curvatures.take(name).cost(errors).sum() / real < 1.6, name
 
 
+def test_the_last_layers_gradient_is_that_of_the_cross_entropy():
+    shape, weights = small_model()
+    tokens = torch.randint(32, (1, 64))
+    reader, units = curvature.Curvatures(shape, weights, tokens), torch.randn(64, 64)
+    at_logits = []
+    reader.learn = lambda _name, _inputs, gradient: at_logits.append(gradient[0])
+    found = reader._predict(units, weights["output.weight"], torch.Generator().manual_seed(0))
+
+    logits = units.requires_grad_() * weights["norm.weight"] @ weights["output.weight"].T
+    drawn = at_logits[0].argmin(1)
+    torch.nn.functional.cross_entropy(logits, drawn, reduction="sum").backward()
+    assert (found - units.grad).norm() < 0.02 * units.grad.norm()
+
+
 def test_the_first_tokens_logits_gain_from_their_second_layer(model, weights):
     rows = sample.calibration_rows(model.tokenizer)[:16, :64]
     shape, draws = replace(model.shape, n_layers=0, tied=False), torch.randn(50, tiny.WIDTH)

@@ -12,6 +12,7 @@ from nbhelpers._core import advance
 from nbhelpers.model.shape import Shape, parts_of
 from nbhelpers.model.transformer import Transformer, Weights
 from nbhelpers.quantize.curvature import Curvature, Curvatures
+from nbhelpers.quantize.file_weights import file_weights
 from nbhelpers.quantize.gptq import Rounder
 from nbhelpers.quantize.precision import (
     ERROR,
@@ -20,10 +21,11 @@ from nbhelpers.quantize.precision import (
     TABLE,
     TO_EMBEDDING,
     WHOLE,
+    Precision,
     output_rows,
 )
 from nbhelpers.quantize.rotate import random_rotation, rotate_block, rotate_curvature
-from nbhelpers.quantize.weights import Quantized
+from nbhelpers.quantize.weights import Quantized, QuantizedTransformer
 
 DOWN_BALANCE = 0.25  # the down projection's inputs are not rotated, so they keep their outliers
 ONE_TABLE_SHARE, ONE_TABLE_NATS = 0.1, 0.002  # what sharing a table may add to the divergence
@@ -36,11 +38,11 @@ def calibrate(
     """The tensors of a file of quantized weights, fitted to the rows of `tokens`."""
     calibration = Calibration(shape, weights, tokens, group_size)
     for layer in range(shape.n_layers):
-        advance(0.6 + 0.32 * layer / shape.n_layers, f"block {layer + 1} of {shape.n_layers}")
+        advance(0.7 + 0.25 * layer / shape.n_layers, f"block {layer + 1} of {shape.n_layers}")
         calibration.quantize_block(layer)
-    advance(0.92, "the output layer")
+    advance(0.95, "the output layer")
     calibration.quantize_output()
-    advance(0.96, "the embedding")
+    advance(0.97, "the embedding")
     calibration.quantize_embedding(table_group_size)
     return calibration.stored
 
@@ -57,6 +59,7 @@ class Calibration:
         self.curvatures = Curvatures(shape, weights, tokens)
         self.stored: dict[str, Tensor] = {}
 
+    @torch.inference_mode()  # which makes each of its many small operations quicker
     def quantize_block(self, layer: int) -> None:
         """Quantize a block's layers. Its biases and norms stay in floats."""
         rotated = rotate_block(self.shape, self.weights, layer, self.rotation)
@@ -74,23 +77,21 @@ class Calibration:
 
     def _quantize_feed_forward(self, block: Transformer, prefix: str) -> None:
         gate, up, down = (f"{prefix}.feed_forward.{name}" for name in ("w1", "w3", "w2"))
-        gains = self._balance(
-            f"{prefix}.ffn_norm", torch.cat([block.matrix(gate), block.matrix(up)])
-        )
-        self._quantize(
-            gate, block.matrix(gate) / gains, _with_inputs_times(self._take(gate), gains)
-        )
+        gate_weight, up_weight, down_weight = map(block.matrix, (gate, up, down))
+        gains = self._balance(f"{prefix}.ffn_norm", torch.cat([gate_weight, up_weight]))
+        of_gate = _with_inputs_times(self._take(gate), gains)
+        self._quantize(gate, gate_weight / gains, of_gate)
 
         # The up projection's rows are free to balance the down projection's columns.
         of_down = self._take(down)
-        factors = _column_sizes(block.matrix(down)) ** (1 - DOWN_BALANCE)
+        factors = _column_sizes(down_weight) ** (1 - DOWN_BALANCE)
         factors /= of_down.inputs.diag() ** (DOWN_BALANCE / 2)
         factors /= factors.median()
-        self._quantize(down, block.matrix(down) / factors, _with_inputs_times(of_down, factors))
+        self._quantize(down, down_weight / factors, _with_inputs_times(of_down, factors))
 
         of_up = _with_inputs_times(self._take(up), gains)
         of_up = of_up._replace(outputs=of_up.outputs / factors**2)
-        self._quantize(up, block.matrix(up) / gains * factors[:, None], of_up)
+        self._quantize(up, up_weight / gains * factors[:, None], of_up)
 
     def quantize_output(self) -> None:
         """Quantize the output layer, with the last norm's gains folded into it."""
@@ -136,10 +137,8 @@ class Calibration:
 
     def _seen_output_rows(self) -> Tensor:
         """Each calibration token's row of the output layer, as the smallest file has it."""
-        rows = Quantized.load(self.stored, "output", self.tokens).dequantize()
-        finer = Quantized.load(self.stored, FREQUENT, self.tokens).dequantize()
-        is_frequent = self.tokens < self.shape.frequent_tokens
-        return rows + finer * is_frequent[:, None]
+        smallest = file_weights(self.shape, self.stored, Precision())
+        return QuantizedTransformer(self.shape, smallest).output_rows(self.tokens)
 
     def _share_the_output_layer(self, matrix: Tensor, bias: Tensor, costs: Tensor) -> None:
         self.stored[f"{TO_EMBEDDING}.weight"] = matrix

@@ -26,6 +26,7 @@ INPUT_DAMPING, OUTPUT_DAMPING = 0.15, 0.3
 # These have too many outputs to learn from so little text how they go together.
 WIDE_LAYERS = ("w1", "w3", "output")
 STRIP = 256
+QUANTILES = 256  # of a prediction, which stand in for the whole vocabulary
 
 
 class Curvature(NamedTuple):
@@ -89,10 +90,11 @@ class Curvatures(Transformer):
         self.outputs: dict[str, Moments] = defaultdict(Moments)
         self.squared_gradients: dict[str, Tensor] = {}  # summed, for each output
         draws = torch.Generator().manual_seed(0)
+        output = self.matrix("output")
         batches = tokens.split(max(1, TOKENS_AT_ONCE // tokens.shape[1]))
         for index, batch in enumerate(batches):
-            advance(0.6 * index / len(batches), "reading the calibration text")
-            self._read(batch, draws)
+            advance(0.7 * index / len(batches), "reading the calibration text")
+            self._read(batch, output, draws)
 
     def take(self, name: str) -> Curvature:
         """A layer's curvature. It is large, so it is given out once; `w1`'s before `w3`'s."""
@@ -106,17 +108,34 @@ class Curvatures(Transformer):
         outputs = self.outputs.pop(name).damped(OUTPUT_DAMPING)
         return Curvature(inputs, outputs / outputs.trace() * squares.sum().clamp(min=1e-20))
 
-    def _read(self, tokens: Tensor, draws: torch.Generator) -> None:
+    def _read(self, tokens: Tensor, output: Tensor, draws: torch.Generator) -> None:
         with torch.enable_grad():
-            logits = self.all_logits(tokens).flatten(0, 1)
+            units = self._without_gains(self.hidden(tokens))
+        # A row at a time, since logits are large.
+        gradients = [self._predict(row, output, draws) for row in units.detach()]
+        units.backward(torch.stack(gradients))
+
+    def _predict(self, units: Tensor, output: Tensor, draws: torch.Generator) -> Tensor:
+        """Run the `output` layer on one row, and return the cross-entropy's gradient at `units`."""
+        gains = self.gain("norm")
+        probabilities = functional.linear(units * gains, output).softmax(-1)
+        cumulative = probabilities.cumsum(-1)
         # The next tokens are drawn from the model's own predictions, since it is those that the
         # quantized model should keep. They are drawn on the CPU, alike for every device.
-        probabilities = logits.detach().softmax(-1)
-        chances = torch.rand(len(logits), 1, generator=draws, device="cpu").to(logits.device)
-        drawn = torch.searchsorted(probabilities.cumsum(-1), chances)
-        drawn = drawn.clamp(max=logits.shape[1] - 1)
-        # This is the gradient of the cross-entropy.
-        logits.backward(probabilities.scatter_add_(1, drawn, -torch.ones_like(chances)))
+        chances = torch.rand(len(units), 1, generator=draws, device="cpu").to(units.device)
+        drawn = _tokens_at(cumulative, chances)
+        at_logits = probabilities.scatter_add_(1, drawn, -torch.ones_like(chances))
+        self.learn("output", units[None], at_logits[None])
+
+        # `at_logits @ output` is the expected row less the drawn one. The mean of the rows at
+        # even quantiles gives the first for a small part of the work.
+        quantiles = (torch.arange(QUANTILES) + 0.5) / QUANTILES
+        likely = _tokens_at(cumulative, quantiles.repeat(len(units), 1))
+        expected = functional.embedding_bag(likely, output, mode="sum") / QUANTILES
+        return (expected - output[drawn[:, 0]]) * gains
+
+    def _without_gains(self, hidden: Tensor) -> Tensor:
+        return functional.rms_norm(hidden, [self.shape.dim], eps=self.shape.norm_eps)
 
     def embed(self, tokens: Tensor) -> Tensor:
         """The table's rows, watched as the outputs of a layer whose one input is 1."""
@@ -126,7 +145,7 @@ class Curvatures(Transformer):
 
     def norm_and_project(self, hidden: Tensor, norm: str, *names: str) -> list[Tensor]:
         """The layers' outputs, watched with the inputs as they are before the norm's gains."""
-        unit = functional.rms_norm(hidden, [self.shape.dim], eps=self.shape.norm_eps)
+        unit = self._without_gains(hidden)
         inputs = unit * self.gain(norm)
         return [_WatchedLinear.apply(inputs, unit.detach(), self, name) for name in names]
 
@@ -138,7 +157,7 @@ class Curvatures(Transformer):
         """Add a batch's inputs to a layer, and the gradient at its outputs, to its moments."""
         squares = gradient.square()
         # All tokens attend to a row's first, so its gradient would pass for everyone's.
-        of_the_rest = squares[:, 1:].sum((0, 1))
+        of_the_rest = squares[:, 1:].sum(1).sum(0)  # ten times as quick as both axes at once
         self.squared_gradients[name] = of_the_rest + self.squared_gradients.get(name, 0)
         # A token counts by its gradient's size. By the square, which is exact, a few tokens would
         # leave nothing to learn from the rest.
@@ -147,6 +166,11 @@ class Curvatures(Transformer):
             self.inputs[name].add(inputs.flatten(0, 1), sizes)
         if not name.endswith(WIDE_LAYERS):
             self.outputs[name].add(gradient.flatten(0, 1), 1 / sizes)
+
+
+def _tokens_at(cumulative: Tensor, shares: Tensor) -> Tensor:
+    """The tokens at which each row's cumulative probability passes that row's `shares`."""
+    return torch.searchsorted(cumulative, shares).clamp(max=cumulative.shape[1] - 1)
 
 
 class _WatchedLinear(torch.autograd.Function):

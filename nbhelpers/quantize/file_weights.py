@@ -39,7 +39,7 @@ def file_weights(shape: Shape, stored: Weights, precision: Precision) -> dict[st
 
 
 def _settle_the_embedding(weights: dict[str, Tensor], on_gpu: bool) -> None:
-    """Leave either the table, or the layer that stands in for it, in 8 bits."""
+    """Keep either the table or the layer that stands in for it. That layer gets 8 bits."""
     matrix = weights.pop(f"{TO_EMBEDDING}.weight")
     if on_gpu:
         for key in _keys(TABLE):

@@ -4,6 +4,8 @@ torchao has a GPTQ, but it picks each group's scale from its extremes. This one 
 with several scales, and keeps the one that did best.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
@@ -12,6 +14,7 @@ from nbhelpers.quantize.weights import Quantized, fitting_scales, representable
 STRETCHES = (0.84, 0.88, 0.92, 0.96, 1.0, 1.04, 1.08, 1.12)  # below 1, an outlier is clipped
 ROWS_PER_SLAB = 4096  # few enough that a group's trials stay in the cache
 TURNS = 4
+LEFT_FOR_EACH = 24  # columns, for each that is rounded at once: enough to absorb their errors
 
 
 class Rounder:
@@ -34,11 +37,14 @@ class Rounder:
 
     def __call__(self, weight: Tensor) -> Quantized:
         """Round each row of `weight` on its own, to 4 bits."""
-        return self._round(weight, STRETCHES, bits=4)
+        return Quantized.stacked([self._search(rows) for rows in weight.split(ROWS_PER_SLAB)])
 
     def quickly(self, weight: Tensor, bits: int) -> Quantized:
-        """With no search for scales, where errors are small. In 8 bits, a row has a single one."""
-        return self._round(weight, (1.0,), bits)
+        """For where errors are small: with no search for scales, and several columns at once.
+
+        In 8 bits, a row has a single scale.
+        """
+        return Quantized.stacked([self._sweep(rows, bits) for rows in weight.split(ROWS_PER_SLAB)])
 
     def in_turns(self, weight: Tensor, sensitivity: Tensor) -> Quantized:
         """GPTQ across the rows too (as in YAQA): each turn's rows absorb the earlier ones' error.
@@ -59,46 +65,58 @@ class Rounder:
             parts.append(rounded)
         return Quantized.stacked(parts)[order.argsort()]
 
-    def _round(self, weight: Tensor, stretches: tuple[float, ...], bits: int) -> Quantized:
-        slabs = weight.split(ROWS_PER_SLAB)
-        return Quantized.stacked([self._round_slab(rows, stretches, bits) for rows in slabs])
-
-    def _round_slab(self, weight: Tensor, stretches: tuple[float, ...], bits: int) -> Quantized:
-        # Transposed, so that a column is contiguous. Once rounded, a column holds its error.
-        columns = weight.T[self.column_order].contiguous()
+    def _search(self, weight: Tensor) -> Quantized:
+        columns = self._columns_of(weight)  # once rounded, a column holds its error
         integers = torch.empty_like(columns, dtype=torch.int8)
-        trials = torch.tensor(stretches)[:, None]
-        row_scales = fitting_scales(columns, 0, bits) if bits == 8 else None
+        stretches = torch.tensor(STRETCHES)[:, None]
         group_scales = []
         for start in range(0, len(columns), self.group_size):
             group = slice(start, start + self.group_size)
-            earlier_errors = columns[:start]
-            absorbed = self.spread[group, :start] @ earlier_errors  # this group's share of them
-            if row_scales is None:
-                scales = representable(trials * fitting_scales(columns[group] + absorbed, 0, bits))
-            else:
-                scales = row_scales[None]
-            integers[group], scale = self._round_group(
-                columns[group], absorbed, group, scales, bits
-            )
-            columns[group] -= integers[group] * scale
-            group_scales.append(scale)
-        # Back into the matrix's own order.
-        integers = integers[self.column_order.argsort()].T.contiguous()
-        if row_scales is not None:
-            return Quantized(integers, row_scales[:, None], bits)
-        return Quantized(integers, torch.stack(group_scales, 1)[:, self.group_order.argsort()])
+            absorbed = self._absorbed(columns, group)
+            trials = representable(stretches * fitting_scales(columns[group] + absorbed, 0, 4))
+            integers[group], scales = self._round_group(columns[group], absorbed, group, trials)
+            columns[group] -= integers[group] * scales
+            group_scales.append(scales)
+        in_order = torch.stack(group_scales, 1)[:, self.group_order.argsort()]
+        return Quantized(self._rows_of(integers), in_order)
+
+    def _sweep(self, weight: Tensor, bits: int) -> Quantized:
+        limit = 2 ** (bits - 1)
+        group_size = weight.shape[1] if bits == 8 else self.group_size
+        scales = representable(fitting_scales(weight.unflatten(1, (-1, group_size)), 2, bits))
+        scales_by_group = scales.T.contiguous()
+        group_of_column = self.column_order // group_size
+
+        columns = self._columns_of(weight)  # once rounded, a column holds its error
+        integers = torch.empty_like(columns, dtype=torch.int8)
+        for span in _shrinking_spans(len(columns)):
+            steps = scales_by_group[group_of_column[span]]
+            targets = columns[span] + self._absorbed(columns, span)
+            chosen = (targets / steps).round_().clamp_(-limit, limit - 1)
+            integers[span] = chosen
+            columns[span] -= chosen * steps
+        return Quantized(self._rows_of(integers), scales, bits)
+
+    def _columns_of(self, weight: Tensor) -> Tensor:
+        """A copy with each column contiguous, in the order of their rounding."""
+        return weight.T[self.column_order].contiguous()
+
+    def _rows_of(self, columns: Tensor) -> Tensor:
+        return columns[self.column_order.argsort()].T.contiguous()
+
+    def _absorbed(self, errors: Tensor, span: slice) -> Tensor:
+        """How far the errors of all columns before `span` move those in it."""
+        return self.spread[span, : span.start] @ errors[: span.start]
 
     def _round_group(
-        self, columns: Tensor, absorbed: Tensor, group: slice, scales: Tensor, bits: int
+        self, columns: Tensor, absorbed: Tensor, group: slice, scales: Tensor
     ) -> tuple[Tensor, Tensor]:
         """One group's integers, and each row's scale for it.
 
-        `absorbed` is how far the earlier groups' errors have moved its columns. `scales` is
-        [trial, row]: each row is rounded with all of its own, side by side, and keeps the best.
+        `scales` is [trial, row]: each row is rounded with all of its own, side by side, and keeps
+        the best.
         """
         spread = self.spread[group, group]
-        limit = 2 ** (bits - 1)
         # A column absorbs each earlier one's weight less its integer. The weights' part is known
         # now, and the integers' part comes as they are chosen.
         targets = (absorbed.addmm(spread, columns)[:, None] / scales).flatten(1)
@@ -107,12 +125,18 @@ class Rounder:
             zip(targets, integers, spread, strict=True)
         ):
             target.addmv_(integers[:column].T, shares[:column], alpha=-1)
-            torch.round(target, out=chosen).clamp_(-limit, limit - 1)
-        if len(scales) == 1:
-            return integers, scales[0]
+            torch.round(target, out=chosen).clamp_(-8, 7)
 
         squared_errors = targets.sub_(integers).square_()
         losses = (self.importance[group] @ squared_errors).view_as(scales) * scales**2
         best_trials = losses.min(0).indices
         rows = torch.arange(scales.shape[1])
         return integers.unflatten(1, scales.shape)[:, best_trials, rows], scales[best_trials, rows]
+
+
+def _shrinking_spans(length: int) -> Iterator[slice]:
+    start = 0
+    while start < length:
+        stop = start + max(1, (length - start) // LEFT_FOR_EACH)
+        yield slice(start, stop)
+        start = stop

@@ -1,7 +1,7 @@
 """The rows of tokens that calibration reads: from our own text, or from the user's."""
 
 import random
-from itertools import chain, islice
+from itertools import accumulate
 
 import torch
 from torch import Tensor
@@ -28,12 +28,17 @@ def calibration_rows(
     passages = CALIBRATION_TEXT.read_text(encoding="utf-8").split("\n~~~\n")
     ids = [tokenizer.encode(_as_prompt(tokenizer, passage)) for passage in passages]
     opening = tokenizer.encode(tokenizer.bos)
+    twice_over = [token for passage in ids + ids for token in passage]  # a row may pass the end
+    passage_starts = [0, *accumulate(len(passage) for passage in ids)]
     rows = []
     for row in range(count):
         # Each passage's start gives a row, and then each one's next tokens do.
-        lap, first = divmod(row, len(ids))
-        onwards = islice(chain(*ids[first:], *ids), lap * ROW_TOKENS, None)
-        rows.append(list(islice(chain(opening if lap else [], onwards), ROW_TOKENS)))
+        lap, passage = divmod(row, len(ids))
+        start = passage_starts[passage] + lap * ROW_TOKENS
+        tokens = twice_over[start : start + ROW_TOKENS]
+        if lap:  # a passage's start has the opening already
+            tokens = opening + tokens
+        rows.append(tokens[:ROW_TOKENS])
     return torch.tensor(rows)
 
 

@@ -113,12 +113,16 @@ class QuantizedTransformer(Transformer):
         """Each token's row of the table, or its row of the output layer, turned into that."""
         if f"{TABLE}.weight" in self.weights:
             return super().embed(tokens)
-        ids = tokens.flatten()
+        rows = self.output_rows(tokens.flatten())
+        return self.linear(rows.unflatten(0, tokens.shape), TO_EMBEDDING)
+
+    def output_rows(self, ids: Tensor) -> Tensor:
+        """Those tokens' rows of the output layer, with their finer halves if they have them."""
         rows = self.floats("output", ids)
         if f"{FREQUENT}.weight" in self.weights:
             is_frequent = ids < len(self.weights[f"{FREQUENT}.weight"])
             rows[is_frequent] += self.floats(FREQUENT, ids[is_frequent])
-        return self.linear(rows.unflatten(0, tokens.shape), TO_EMBEDDING)
+        return rows
 
     def floats(self, name: str, rows: Tensor | slice = slice(None)) -> Tensor:
         """A matrix turned back into floats, with its finer half if it has one."""
