@@ -4,23 +4,26 @@ Like `upstream.py`, this reaches into private names of the release that `pyproje
 """
 
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 from unittest import mock
 
 import torch
 import torch.fx.config
-from executorch.backends.xnnpack import xnnpack_preprocess
 from executorch.backends.xnnpack._passes import ConvertToLinearPass
+from executorch.exir.backend.canonical_partitioners.group_partitioner import GroupBasedPartitioner
 from executorch.exir.dialects._ops import ops
 from executorch.exir.dialects.edge._ops import EdgeOpOverload
 from executorch.exir.pass_base import ExportPass, PassResult
+from executorch.exir.passes import NormalizeTransposePass, ReplaceBrokenOpsWithFunctionalOpsPass
 from torch._export.pass_base import _ExportPassBaseDeprecatedDoNotUse as TorchPass
 from torch._subclasses import FakeTensor
 from torch.fx import Graph, GraphModule, Interpreter
 from torch.fx.graph import CodeGen
 
 READ_NUMBER = torch.ops.aten._local_scalar_dense.default  # `.item()`
+# A `bmm` would count only if it came from a linear layer, and we keep those whole.
+PRODUCTS = (ops.edge.aten.mm.default, ops.edge.aten.addmm.default)
 PLAIN_VALUES = (int, float, str, torch.dtype, torch.device, torch.layout, torch.memory_format)
 
 
@@ -30,7 +33,10 @@ def without_repeated_work() -> Iterator[None]:
     with (
         _remembering_shapes(),
         _compiling_on_first_call(),
-        mock.patch.object(xnnpack_preprocess, "ConvertToLinearPass", _ConvertToLinearIfNeeded),
+        _only_for(ConvertToLinearPass, lambda operator: operator in PRODUCTS),
+        _only_for(NormalizeTransposePass, lambda operator: operator is torch.ops.aten.t.default),
+        _only_for(ReplaceBrokenOpsWithFunctionalOpsPass, _is_view),
+        _refusing_cycles_quickly(),
         mock.patch.object(torch.fx.config, "do_not_emit_stack_traces", True),  # a file has none
     ):
         yield
@@ -129,12 +135,32 @@ def _compiling_on_first_call() -> Iterator[None]:
         yield
 
 
-class _ConvertToLinearIfNeeded(ConvertToLinearPass):
-    """Upstream's runs a partition's whole graph, even if it has no matrix product to convert."""
+def _only_for(a_pass: Any, concerns: Callable[[Any], bool]) -> AbstractContextManager[Any]:
+    """A pass runs the whole graph. Skip this one if the graph has no operator that concerns it."""
+    run = a_pass.call
 
-    def call(self, graph_module: GraphModule) -> PassResult:
-        # A `bmm` would count only if it came from a linear layer, and we keep those whole.
-        products = (ops.edge.aten.mm.default, ops.edge.aten.addmm.default)
-        if any(node.target in products for node in graph_module.graph.nodes):
-            return super().call(graph_module)
+    def run_if_needed(instance: ExportPass, graph_module: GraphModule) -> PassResult:
+        if any(concerns(node.target) for node in graph_module.graph.nodes):
+            return run(instance, graph_module)
         return PassResult(graph_module, modified=False)
+
+    return mock.patch.object(a_pass, "call", run_if_needed)
+
+
+def _is_view(operator: Any) -> bool:
+    return getattr(operator, "is_view", False)
+
+
+def _refusing_cycles_quickly() -> AbstractContextManager[Any]:
+    """The partitioner tries to merge each pair of partitions. For most, that makes a cycle."""
+    can_merge = GroupBasedPartitioner._can_merge_partitions
+
+    def can_merge_quickly(partitioner: Any, one: int, other: int, partitions: Any) -> bool:
+        inside = {*partitions[one].nodes, *partitions[other].nodes}
+        readers = {user for node in inside for user in node.users} - inside
+        after = partitioner.dependency_viewer.downstreams_of
+        if any(inside & after(reader) for reader in readers):
+            return False
+        return can_merge(partitioner, one, other, partitions)
+
+    return mock.patch.object(GroupBasedPartitioner, "_can_merge_partitions", can_merge_quickly)
