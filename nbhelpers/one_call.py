@@ -71,7 +71,7 @@ def export_model(
     from nbhelpers.export import dial, sizes
     from nbhelpers.export.recipes import require_calibration
     from nbhelpers.model import load_model, load_tokenizer
-    from nbhelpers.model.answer_mask import mask_for
+    from nbhelpers.model.answer_mask import mask_table
     from nbhelpers.model.feature import Feature
     from nbhelpers.model.json_schema import read_schema
     from nbhelpers.quantize.checkpoint import write_quantized
@@ -107,8 +107,7 @@ def export_model(
             base_model=base_model,
         )
         feature = Feature.of(chats, system_prompt, tokens, planned.context_length)
-        mask = mask_for(planned.json_schema, tokens, shape.vocab_size)
-        table = mask.table() if mask else None
+        table = mask_table(planned.json_schema, tokens, shape.vocab_size)
         weights = scratch / "quantized.safetensors"
         with showing_progress("Quantizing"):
             write_quantized(shape, floats.weights, tokens, planned.weight_settings, text, weights)
@@ -161,7 +160,7 @@ def _write_files(
 ) -> "list[ProgramFile]":
     """A `.pte` for each back end, beside `weights`. Each is made in a process of its own."""
     from nbhelpers._core import worker
-    from nbhelpers.export import dial, sizes
+    from nbhelpers.export import sizes
     from nbhelpers.export.pte_file import Contents, PteFile
     from nbhelpers.export.side_by_side import ONE_THREAD, for_each_backend
     from nbhelpers.ship import ProgramFile
@@ -182,7 +181,6 @@ def _write_files(
         contents = worker.call(f"Exporting for {backend}", job, log, env=ONE_THREAD, stop=stop)
         log.unlink()
         log.parent.rmdir()
-        dial.require_kept_to(own_options, path)
         memory = sizes.run_bytes(shape, own_options, backend, path.stat().st_size)
         file = PteFile(path, cast(Contents, contents))
         described = ProgramFile.of(file, backend, own_options.variant, memory)

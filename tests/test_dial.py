@@ -122,7 +122,8 @@ def test_a_finished_file_that_is_too_large_is_refused(notes):
     )
     with pytest.raises(CookbookError, match="over max_megabytes"):
         smaller = replace(program.options, max_megabytes=(program.bytes - 1) / 1e6)
-        dial.require_kept_to(smaller, program.path)
+        weights = notes.workspace.open(program.weights)
+        export.lower(notes.workspace, notes.model(), weights, smaller, [program.backend])
 
 
 def test_the_curve_of_error_against_size_falls_for_each_back_end(notes):
@@ -131,5 +132,19 @@ def test_the_curve_of_error_against_size_falls_for_each_back_end(notes):
     assert set(curve["backend"]) == set(BACKENDS)
     for _, points in curve.groupby("backend"):
         assert points["megabytes"].is_monotonic_increasing
+        assert points["share in 8 bits"].is_monotonic_increasing
+        assert points["share in 8 bits"].iloc[-1] == 1
         assert points["kl"].is_monotonic_decreasing
         assert points["kl"].iloc[-1] < points["kl"].iloc[0] / 5
+
+
+def test_the_curves_sizes_have_room_for_a_json_mask(notes, tmp_path):
+    space, model = notes.workspace, notes.model()
+    schema = tmp_path / "schema.json"
+    schema.write_text(json.dumps({"type": "string", "maxLength": 40}))
+    masked = export.with_schema(space, notes.programs()[1], schema)
+    curve = quality.by_size(space, model, [masked], quality.read_passages(model))
+    options = replace(masked.options, upgrades=None, max_megabytes=curve["megabytes"].min())
+    weights = space.open(masked.weights)
+    (smallest,) = export.lower(space, model, weights, options, [masked.backend])
+    assert smallest.bytes <= options.max_megabytes * 1e6

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from safetensors import safe_open
-
 from nbhelpers._core import CookbookError, Json
 from nbhelpers.backends import XNNPACK
 from nbhelpers.export import dial, sizes
@@ -19,10 +17,10 @@ from nbhelpers.export.recipes import (
 )
 from nbhelpers.export.side_by_side import ONE_THREAD, for_each_backend
 from nbhelpers.model import Model
-from nbhelpers.model.answer_mask import MaskTable, answer_opening, mask_for
+from nbhelpers.model.answer_mask import answer_opening, mask_table
 from nbhelpers.model.chats import CALIBRATION_TEXT, read_text_or_chats, text_id
 from nbhelpers.model.json_schema import read_schema
-from nbhelpers.quantize.precision import TO_EMBEDDING
+from nbhelpers.quantize.precision import share_in_8_bits
 from nbhelpers.workspace import Artifact, Workspace, digest, require_disk
 
 WEIGHTS_FILE = "quantized.safetensors"
@@ -73,18 +71,15 @@ def lower(
         require_supported(options, backend)
 
     path = weights.folder / WEIGHTS_FILE
-    mask = _mask_table(model, options) if options.max_megabytes else None  # for its size
+    mask = None
+    if options.max_megabytes:  # which must hold the mask too
+        mask = mask_table(options.json_schema, model.tokenizer, model.shape.vocab_size)
     chosen = {name: dial.choose(model.shape, options, name, path, mask) for name in backends}
 
     def lower_one(backend: str, stop: threading.Event) -> Program:
         return _lower(workspace, model, weights, chosen[backend], backend, stop)
 
     return for_each_backend(lower_one, backends, sizes.export_bytes(model.shape, options))
-
-
-def _mask_table(model: Model, options: Options) -> MaskTable | None:
-    mask = mask_for(options.json_schema, model.tokenizer, model.shape.vocab_size)
-    return mask.table() if mask else None
 
 
 def _lower(
@@ -113,12 +108,11 @@ def _lower(
 
         require_disk(folder, sizes.file_bytes(shape, options, backend), "The file")
         path = folder / FILE_NAME
-        table = _mask_table(model, options)
+        table = mask_table(options.json_schema, model.tokenizer, shape.vocab_size)
         metadata = model.tokenizer.metadata
         contents = write_program(
             shape, options, backend, weights_path, metadata, path, table, templates
         )
-        dial.require_kept_to(options, path)
         run_bytes = sizes.run_bytes(shape, options, backend, path.stat().st_size)
         return {**facts, "contents": contents, "run_bytes": run_bytes}
 
@@ -194,13 +188,13 @@ def why_larger(workspace: Workspace, program: Program) -> str:
     """What calibration added to a file, beyond `lean`'s, as a sentence. Empty if nothing."""
     if not program.weights or not program.options.is_calibrated:
         return ""
-    reason = "Calibration gives 8 bits to the commonest tokens"
-    if program.options.upgrades:
-        reason += f" and to {len(program.options.upgrades)} layers"
     shape = source_model(workspace, program).shape
-    with safe_open(workspace.open(program.weights).folder / WEIGHTS_FILE, "numpy") as weights:
-        has_one_table = f"{TO_EMBEDDING}.weight" in set(weights.keys())
-    if shape.tied and not has_one_table:
+    share = share_in_8_bits(shape, program.options.upgrades or ())
+    reason = (
+        f"Calibration gave 8 bits to {share:.0%} of the {program.backend} file's linear weights"
+    )
+    weights_path = workspace.open(program.weights).folder / WEIGHTS_FILE
+    if shape.tied and not dial.has_one_table(weights_path):
         megabytes = program.contents["bytes"][sizes.TABLE] / 1e6
         reason += (
             f", and kept an embedding table of {megabytes:.0f} MB, because sharing the output "

@@ -46,21 +46,19 @@ class Dial(NamedTuple):
 
     def best(self, limit: float) -> list[str]:
         """The upgrades that remove most error for each byte, as far as `limit` bytes allow."""
-        by_worth = sorted(self.costs, key=lambda name: -self.errors[name] / self.costs[name])
-        chosen: set[str] = set()
-        room = limit - self.smallest
-        while True:
-            possible = (
-                name
-                for name in by_worth
-                if name not in chosen
-                and self.costs[name] <= room
-                and (self.needs[name] is None or self.needs[name] in chosen)
-            )
-            if (name := next(possible, None)) is None:
-                return [name for name in self.costs if name in chosen]
-            chosen.add(name)
-            room -= self.costs[name]
+        chosen: list[str] = []
+        while possible := self._possible_after(chosen, limit):
+            chosen.append(max(possible, key=self._worth))
+        return [name for name in self.costs if name in chosen]  # in the model's order
+
+    def _possible_after(self, chosen: list[str], limit: float) -> list[str]:
+        room = limit - self.size(chosen)
+        has = set(chosen)
+        fitting = [name for name, cost in self.costs.items() if name not in has and cost <= room]
+        return [name for name in fitting if self.needs[name] is None or self.needs[name] in has]
+
+    def _worth(self, name: str) -> float:
+        return self.errors[name] / self.costs[name]
 
 
 def read_dial(
@@ -74,7 +72,7 @@ def read_dial(
             for name in upgrade_sizes(shape)
             if parts_of(name)[0] + ERROR in keys
         }
-    shares_table = f"{TO_EMBEDDING}.weight" in keys and TABLE not in errors
+    shares_table = has_one_table(weights_path)
     costs = sizes.upgrade_bytes(shape, options, backend, shares_table)
     mask_bytes = sum(array.nbytes for array in mask or ())
     return Dial(
@@ -83,6 +81,12 @@ def read_dial(
         errors=errors,
         needs={name: needed_first(shape, name) for name in errors},
     )
+
+
+def has_one_table(weights_path: Path) -> bool:
+    """Whether calibration had the embedding look its rows up in the output layer."""
+    with safe_open(weights_path, "numpy") as weights:
+        return f"{TO_EMBEDDING}.weight" in set(weights.keys())
 
 
 def choose(

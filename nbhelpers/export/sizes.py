@@ -10,7 +10,7 @@ from nbhelpers.quantize import precision
 from nbhelpers.quantize.precision import output_rows, upgrade_sizes, usual_upgrades
 
 TABLE, LINEARS, REST = "embedding table", "linear layers", "graph and the rest"
-FLOAT_BYTES, HALF_BYTES = 4, 2
+LONG_BYTES, FLOAT_BYTES, HALF_BYTES = 8, 4, 2
 # Bounds, from files of several shapes.
 GRAPH_BYTES, GRAPH_BYTES_PER_BLOCK, GRAPH_BYTES_PER_UPGRADE = 30_000, 16_000, 3_000
 SPARE_ROWS = 8  # that fill a kernel's last tile
@@ -103,15 +103,24 @@ def _gpu_parts(shape: Shape, options: Options, shares_table: bool) -> dict[str, 
 
 def _graph_bytes(shape: Shape, options: Options, backend: str) -> int:
     """The instructions, and the small constants: norms, biases and what counts positions."""
-    floats_in_a_block = 2 * shape.dim + 2 * shape.widest_output * (shape.qkv_bias + shape.qk_norm)
+    floats_in_a_block = 2 * shape.dim  # its two norms
+    if shape.qkv_bias:
+        floats_in_a_block += 2 * shape.widest_output
+    if shape.qk_norm:
+        floats_in_a_block += 2 * shape.widest_output
     if BACKENDS[backend].on_gpu:
         floats_in_a_block += 2 * options.gpu_prefill_chunk  # the norms' input scales
     block = GRAPH_BYTES_PER_BLOCK + floats_in_a_block * FLOAT_BYTES
-    # The CPU's attention mask, the prompt cache and the JSON mask each have a number for each.
-    bytes_per_position = FLOAT_BYTES + 8 * options.prompt_cache + 8 * bool(options.json_schema)
+
+    bytes_per_position = FLOAT_BYTES  # the CPU's attention mask
+    if options.prompt_cache:
+        bytes_per_position += LONG_BYTES
+    if options.json_schema:
+        bytes_per_position += LONG_BYTES
     positions = bytes_per_position * (options.context_length + 2 * options.chunk(backend))
-    turn = shape.head_dim**2 * FLOAT_BYTES
-    return GRAPH_BYTES + shape.n_layers * block + positions + turn
+
+    rope_matrix = shape.head_dim**2 * FLOAT_BYTES
+    return GRAPH_BYTES + shape.n_layers * block + positions + rope_matrix
 
 
 def _bytes_per_weight(options: Options, on_gpu: bool) -> float:

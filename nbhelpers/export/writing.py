@@ -20,6 +20,7 @@ from torch import nn
 from nbhelpers._core import advance
 from nbhelpers.export import template
 from nbhelpers.export.constants import LARGEST_SCALAR, Constant, constants_of
+from nbhelpers.export.dial import require_kept_to
 from nbhelpers.export.graph import Graph
 from nbhelpers.export.modules import Metadata, graph_for, is_upstreams_llama, metadata_for, wrapped
 from nbhelpers.export.options import Options
@@ -48,6 +49,7 @@ def write_program(
     """Do what `lowering.write_pte` does, but trace only if no earlier export left a template.
 
     `templates` is their folder. With none, it is `$NBHELPERS_TEMPLATES`, or in the user's cache.
+    A file over the options' `max_megabytes` is refused.
     """
 
     def trace() -> Contents:
@@ -71,12 +73,13 @@ def write_program(
     if earlier and earlier.fits(constants):
         advance(0.7, "filling an earlier export's template")
         earlier.fill(constants, path)
-        return earlier.contents
-
-    hashes = {name: constant.sha256 for name, constant in constants.items()}
-    del graph, model, constants  # tracing needs that memory
-    contents = trace()
-    _keep(template.cut_out(path, hashes, contents), template_path)
+        contents = earlier.contents
+    else:
+        hashes = {name: constant.sha256 for name, constant in constants.items()}
+        del graph, model, constants  # tracing needs that memory
+        contents = trace()
+        _keep(template.cut_out(path, hashes, contents), template_path)
+    require_kept_to(options, path)
     return contents
 
 

@@ -113,6 +113,11 @@ def mask_for(schema: str, tokenizer: Tokenizer, rows: int) -> AnswerMask | None:
     return AnswerMask(schema, tokenizer, rows) if schema else None
 
 
+def mask_table(schema: str, tokenizer: Tokenizer, rows: int) -> MaskTable | None:
+    """What a file holds of `mask_for`'s mask."""
+    return AnswerMask(schema, tokenizer, rows).table() if schema else None
+
+
 def answer_opening(tokenizer: Tokenizer) -> str:
     """What the chat template writes between a question and its answer."""
     if tokenizer.thinking:

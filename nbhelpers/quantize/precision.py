@@ -5,6 +5,8 @@ Calibrated weights hold each layer in 4 bits, and beside that what each back end
 go together, as `wqk`, and the output layer goes in sixths, as `output.2` to `output.6`.
 """
 
+import math
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -56,6 +58,13 @@ def upgrade_sizes(shape: Shape) -> dict[str, tuple[int, int]]:
     for name, rows in output_rows(shape).items():
         sizes[name] = (rows.stop - rows.start, shape.dim)
     return sizes | {TABLE: (shape.vocab_size, shape.dim)}
+
+
+def share_in_8_bits(shape: Shape, upgrades: Sequence[str]) -> float:
+    """The share of the linear layers' weights that have 8 bits in a calibrated file."""
+    sizes = upgrade_sizes(shape)
+    upgraded = sum(math.prod(sizes[name]) for name in upgrades if name != TABLE)
+    return (shape.frequent_tokens * shape.dim + upgraded) / shape.linear_weights
 
 
 def needed_first(shape: Shape, upgrade: str) -> str | None:
