@@ -11,6 +11,7 @@ from dataclasses import replace
 
 import torch
 
+from nbhelpers._core.worker import peak_rss_mib
 from nbhelpers.model import StoredTokenizer
 from nbhelpers.model.shape import KNOWN_SHAPES
 from nbhelpers.model.transformer import fastest_device
@@ -28,9 +29,11 @@ with fastest_device(shape.calibration_bytes) as device:
     }
     weights["output.weight"] = weights["tok_embeddings.weight"]
     rows = calibration_rows(tokenizer, count=CPU_ROWS if device.type == "cpu" else GPU_ROWS)
-    start = time.monotonic()
-    calibrate(shape, weights, rows, 64, 32)
+start = time.monotonic()
+calibrate(shape, weights, rows, 64, 32)
 print(f"RESULT {time.monotonic() - start:.0f} s on {device}")
 if device.type == "cuda":
     peak = torch.cuda.max_memory_allocated() / 2**30
     print(f"RESULT {torch.cuda.get_device_name()}, {peak:.1f} GiB")
+else:
+    print(f"RESULT {peak_rss_mib() / 2**10:.1f} GiB")

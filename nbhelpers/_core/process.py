@@ -20,6 +20,8 @@ from nbhelpers._core.progress import fraction_bar, move_bar
 Argv = Sequence[str | Path]
 Completed = subprocess.CompletedProcess[str]
 POLL_SECONDS = 0.2
+# With these, glibc keeps freed tensors' memory for the next ones, which spares page faults.
+REUSING_MEMORY = {"MALLOC_TOP_PAD_": str(2**28), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 
 # The guard's stdin closes when we die, even by SIGKILL. Unlike prctl, this works on macOS and
 # reaches grandchildren.

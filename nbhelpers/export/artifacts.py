@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from nbhelpers._core import CookbookError, Json
+from nbhelpers._core import CookbookError, Json, process
 from nbhelpers.backends import XNNPACK
 from nbhelpers.export import dial, sizes
 from nbhelpers.export.options import USUAL_QUANTIZATION, Options
@@ -60,7 +60,8 @@ def quantize(
         return outcome._asdict()
 
     label = "Calibrating" if options.is_calibrated else "Rounding"
-    return workspace.compute("weights", _name(model, options), inputs, label, job)
+    name = _name(model, options)
+    return workspace.compute("weights", name, inputs, label, job, env=process.REUSING_MEMORY)
 
 
 def lower(

@@ -35,7 +35,10 @@ RARE_SHARE = 0.15  # of a text's tokens, about those whose rows have only 4 bits
 def calibrate(
     shape: Shape, weights: Weights, tokens: Tensor, group_size: int, table_group_size: int
 ) -> dict[str, Tensor]:
-    """The tensors of a file of quantized weights, fitted to the rows of `tokens`."""
+    """The tensors of a file of quantized weights, fitted to the rows of `tokens`.
+
+    The work is done on their device, where the weights must be too.
+    """
     calibration = Calibration(shape, weights, tokens, group_size)
     for layer in range(shape.n_layers):
         advance(0.7 + 0.25 * layer / shape.n_layers, f"block {layer + 1} of {shape.n_layers}")
@@ -55,8 +58,9 @@ class Calibration:
         self.weights = weights
         self.tokens = tokens.flatten()
         self.group_size = group_size
-        self.rotation = random_rotation(shape.dim, seed=0)
-        self.curvatures = Curvatures(shape, weights, tokens)
+        self.rotation = random_rotation(shape.dim, seed=0).to(tokens.device)
+        with tokens.device:  # only here: it would slow each of rounding's many small operations
+            self.curvatures = Curvatures(shape, weights, tokens)
         self.stored: dict[str, Tensor] = {}
 
     @torch.inference_mode()  # which makes each of its many small operations quicker
@@ -198,9 +202,9 @@ def _fit_embedding(stored: Weights, table: Tensor, rotation: Tensor) -> tuple[Te
     the centring and the column factors, all of which a linear layer can undo.
     """
     width = len(rotation)
-    gram = torch.zeros(width + 1, width + 1)
-    targets = torch.zeros(width + 1, width)
-    for rows in torch.arange(len(table)).split(8192):
+    gram = rotation.new_zeros(width + 1, width + 1)
+    targets = rotation.new_zeros(width + 1, width)
+    for rows in torch.arange(len(table), device=table.device).split(8192):
         # With as much rounding error left in them as a text's rows have on average.
         output_rows = Quantized.load(stored, "output", rows).dequantize()
         output_rows += (1 - RARE_SHARE**0.5) * Quantized.load(stored, FREQUENT, rows).dequantize()

@@ -72,11 +72,10 @@ def _calibrate_on(
     device: torch.device, shape: Shape, weights: Weights, rows: Tensor, settings: Settings
 ) -> dict[str, Tensor]:
     assert settings.embedding_group_size, "calibration always quantizes the table"
-    with device:
-        moved = {name: tensor.to(device) for name, tensor in weights.items()}
-        stored = calibrate(
-            shape, moved, rows.to(device), settings.group_size, settings.embedding_group_size
-        )
+    moved = {name: tensor.to(device) for name, tensor in weights.items()}
+    stored = calibrate(
+        shape, moved, rows.to(device), settings.group_size, settings.embedding_group_size
+    )
     return {name: tensor.cpu() for name, tensor in stored.items()}
 
 

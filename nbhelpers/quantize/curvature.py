@@ -66,7 +66,7 @@ class Moments:
         This must come before a rotation, which spreads a few huge channels over the diagonal.
         """
         size = self.strips[0].shape[1]
-        matrix = torch.empty(size, size)
+        matrix = self.strips[0].new_empty(size, size)
         for start, strip in self.strips.items():
             matrix[start:, start : start + STRIP] = strip.T
             matrix[start : start + STRIP, start:] = strip

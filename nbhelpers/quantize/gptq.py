@@ -51,7 +51,8 @@ class Rounder:
 
         `sensitivity` is to a layer's outputs what the Hessian is to its inputs.
         """
-        order = (torch.arange(len(weight)) % TURNS).argsort(stable=True)  # every fourth row a turn
+        turn_of_row = torch.arange(len(weight), device=weight.device) % TURNS
+        order = turn_of_row.argsort(stable=True)
         sensitivity = sensitivity[order][:, order]
         errors = weight[:0]
         parts = []
@@ -68,7 +69,7 @@ class Rounder:
     def _search(self, weight: Tensor) -> Quantized:
         columns = self._columns_of(weight)  # once rounded, a column holds its error
         integers = torch.empty_like(columns, dtype=torch.int8)
-        stretches = torch.tensor(STRETCHES)[:, None]
+        stretches = weight.new_tensor(STRETCHES)[:, None]
         group_scales = []
         for start in range(0, len(columns), self.group_size):
             group = slice(start, start + self.group_size)
@@ -130,7 +131,7 @@ class Rounder:
         squared_errors = targets.sub_(integers).square_()
         losses = (self.importance[group] @ squared_errors).view_as(scales) * scales**2
         best_trials = losses.min(0).indices
-        rows = torch.arange(scales.shape[1])
+        rows = torch.arange(scales.shape[1], device=scales.device)
         return integers.unflatten(1, scales.shape)[:, best_trials, rows], scales[best_trials, rows]
 
 

@@ -21,8 +21,8 @@ WRITERS = ("attention.wo", "feed_forward.w2")
 
 def random_rotation(size: int, seed: int) -> Tensor:
     """An orthogonal matrix, drawn on the CPU so that every device gets the same one."""
-    draws = torch.randn(size, size, generator=torch.Generator().manual_seed(seed), device="cpu")
-    return torch.linalg.qr(draws).Q.to(torch.get_default_device())
+    draws = torch.randn(size, size, generator=torch.Generator().manual_seed(seed))
+    return torch.linalg.qr(draws).Q
 
 
 def rotate_curvature(shape: Shape, name: str, curvature: Curvature, rotation: Tensor) -> Curvature:
@@ -34,14 +34,13 @@ def rotate_curvature(shape: Shape, name: str, curvature: Curvature, rotation: Te
         outputs = _turned(outputs, rotation)
 
     if name.endswith(("wqkv", "wo")):
-        head = _head_rotation(shape, layer=int(name.split(".")[1]))
+        head = _head_rotation(shape, layer=int(name.split(".")[1])).to(rotation.device)
         if name.endswith("wo"):
             inputs = _turned(inputs, torch.block_diag(*[head] * shape.n_heads))
         else:  # of its outputs, only the values are turned
-            queries_and_keys = torch.eye((shape.n_heads + shape.n_kv_heads) * shape.head_dim)
-            outputs = _turned(
-                outputs, torch.block_diag(queries_and_keys, *[head] * shape.n_kv_heads)
-            )
+            queries_and_keys = (shape.n_heads + shape.n_kv_heads) * shape.head_dim
+            unturned = torch.eye(queries_and_keys, device=head.device)
+            outputs = _turned(outputs, torch.block_diag(unturned, *[head] * shape.n_kv_heads))
     return Curvature(inputs, outputs)
 
 
@@ -66,9 +65,9 @@ def rotate_block(shape: Shape, weights: Weights, layer: int, rotation: Tensor) -
     for norm, readers in READERS.items():
         for name in readers:
             block[f"{name}.weight"] = block[f"{name}.weight"] * block[f"{norm}.weight"] @ rotation
-        block[f"{norm}.weight"] = torch.ones(shape.dim)
+        block[f"{norm}.weight"] = rotation.new_ones(shape.dim)
     # Attention only averages values, so each head's can be turned too, and turned back after.
-    head = _head_rotation(shape, layer)
+    head = _head_rotation(shape, layer).to(rotation.device)
     by_head = (-1, shape.head_dim)
     for name in block.keys() & {"attention.wv.weight", "attention.wv.bias"}:
         turned = torch.einsum("hc...,cd->hd...", block[name].unflatten(0, by_head), head)

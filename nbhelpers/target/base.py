@@ -19,8 +19,6 @@ from nbhelpers._core.process import Completed
 HOST = "host"
 DUMP_FILE = "run.etdump"
 Watch = Callable[[Callable[[], str]], None]  # is polled with a function that reads the memory map
-# With these, glibc reuses what a runner frees as it packs its weights, and so it starts sooner.
-LARGE_HEAP_STEPS = {"MALLOC_TOP_PAD_": str(2**26), "MALLOC_MMAP_THRESHOLD_": str(2**25)}
 HOT_CELSIUS = 45  # taken for throttling on phones that report no thermal status
 CAPPED_SPEED = 0.9  # a cool phone may still keep its last, boost step in reserve
 
@@ -125,7 +123,7 @@ class Host:
     def run(self, argv: Sequence[str], folder: Path, watch: Watch, **options: Any) -> Completed:
         """Run a command in `folder`, and let `watch` read its memory map meanwhile."""
         options["on_poll"] = lambda pid: watch(partial(_read_proc, f"{pid}/maps"))
-        return process.run(argv, cwd=folder, env=LARGE_HEAP_STEPS, **options)
+        return process.run(argv, cwd=folder, **options)
 
 
 def device_name(target: Target) -> str:
