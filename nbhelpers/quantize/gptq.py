@@ -14,7 +14,8 @@ from nbhelpers.quantize.weights import Quantized, fitting_scales, representable
 STRETCHES = (0.84, 0.88, 0.92, 0.96, 1.0, 1.04, 1.08, 1.12)  # below 1, an outlier is clipped
 ROWS_PER_SLAB = 4096  # few enough that a group's trials stay in the cache
 TURNS = 4
-LEFT_FOR_EACH = 24  # columns, for each that is rounded at once: enough to absorb their errors
+# Of the columns that are done, and of those that are left: the most that `quickly` rounds at once.
+SHARE_OF_DONE, SHARE_OF_LEFT = 1 / 8, 1 / 24
 
 
 class Rounder:
@@ -90,7 +91,7 @@ class Rounder:
 
         columns = self._columns_of(weight)  # once rounded, a column holds its error
         integers = torch.empty_like(columns, dtype=torch.int8)
-        for span in _shrinking_spans(len(columns)):
+        for span in _spans(len(columns)):
             steps = scales_by_group[group_of_column[span]]
             targets = columns[span] + self._absorbed(columns, span)
             chosen = (targets / steps).round_().clamp_(-limit, limit - 1)
@@ -135,9 +136,11 @@ class Rounder:
         return integers.unflatten(1, scales.shape)[:, best_trials, rows], scales[best_trials, rows]
 
 
-def _shrinking_spans(length: int) -> Iterator[slice]:
+def _spans(length: int) -> Iterator[slice]:
+    """Short at first, where a few columns can be huge, and at last, with few left to absorb."""
     start = 0
     while start < length:
-        stop = start + max(1, (length - start) // LEFT_FOR_EACH)
+        size = min(SHARE_OF_DONE * start, SHARE_OF_LEFT * (length - start))
+        stop = start + max(1, int(size))
         yield slice(start, stop)
         start = stop
