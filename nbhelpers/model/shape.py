@@ -118,7 +118,7 @@ class Shape:
     @property
     def calibration_bytes(self) -> int:
         """Calibration's peak: both sets of weights, the sensitivities, and activations."""
-        return round(1.5e9 + 5.6 * self.linear_weights + 4e5 * self.hidden_dim)
+        return round(2e9 + 5.6 * self.linear_weights + 4e5 * self.hidden_dim)
 
     def has_rope(self, layer: int) -> bool:
         """Whether that block turns its queries and keys by their position."""
