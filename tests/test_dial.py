@@ -13,6 +13,7 @@ from nbhelpers._core import CookbookError
 from nbhelpers.backends import BACKENDS
 from nbhelpers.export import dial
 from nbhelpers.export.artifacts import WEIGHTS_FILE
+from nbhelpers.export.sizes import run_bytes
 from nbhelpers.model.shape import KNOWN_SHAPES
 from nbhelpers.quantize.precision import needed_first, upgrade_sizes, usual_upgrades
 
@@ -76,6 +77,14 @@ def test_the_usual_8_bit_layers_are_few_and_in_the_outer_blocks_or_the_values():
     for backend in BACKENDS:
         smallest = export.file_bytes(ONE_B, replace(options, upgrades=[]), backend)
         assert 1 < export.file_bytes(ONE_B, options, backend) / smallest < 1.06
+
+
+def test_a_table_that_a_cpu_file_holds_once_counts_twice_in_its_memory():
+    options, size = export.plan(ONE_B, "calibrated"), 700_000_000
+    shared, separate = (
+        run_bytes(shape, options, "xnnpack", size) for shape in (ONE_B, replace(ONE_B, tied=False))
+    )
+    assert shared - separate == pytest.approx(153e6, rel=0.01)  # seven sixths of 4-bit rows
 
 
 def test_turning_the_dial_fills_the_size_with_less_error_and_no_new_calibration(notes, tmp_path):

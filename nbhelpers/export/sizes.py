@@ -27,8 +27,7 @@ def estimate_parts(
     it takes a tied model's embedding to share the output layer's weights.
     """
     if shares_table is None:
-        has_own_table = precision.TABLE in (options.upgrades or [])
-        shares_table = options.is_calibrated and shape.tied and not has_own_table
+        shares_table = _usually_shares_table(shape, options)
     estimate = _gpu_parts if BACKENDS[backend].on_gpu else _cpu_parts
     parts = estimate(shape, options, shares_table)
     parts[REST] += _graph_bytes(shape, options, backend)
@@ -43,6 +42,11 @@ def estimate_parts(
             usual = usual_upgrades(shape, BACKENDS[backend].on_gpu)
             parts[LINEARS] += sum(costs[name] for name in usual)
     return {name: round(size) for name, size in parts.items()}
+
+
+def _usually_shares_table(shape: Shape, options: Options) -> bool:
+    has_own_table = precision.TABLE in (options.upgrades or [])
+    return options.is_calibrated and shape.tied and not has_own_table
 
 
 def upgrade_bytes(
@@ -207,6 +211,9 @@ def buffer_bytes(shape: Shape, options: Options, backend: str) -> int:
 def run_bytes(shape: Shape, options: Options, backend: str, size: int | None = None) -> int:
     """A runner's memory with a full context, a GPU's included. `size` is the file's, if known."""
     weights = size or file_bytes(shape, options, backend)
+    if _usually_shares_table(shape, options) and not BACKENDS[backend].on_gpu:
+        # The file holds those 4-bit rows once, but XNNPACK packs a copy of its own.
+        weights += (shape.vocab_size + _finer_rows(shape, options)) * shape.dim // 2
     runner = RUNTIME_BYTES + TOKENIZER_BYTES_PER_TOKEN * shape.vocab_size
     caches = kv_cache_bytes(shape, options, backend)
     return weights + caches + buffer_bytes(shape, options, backend) + runner
